@@ -79,8 +79,8 @@ def test_a_failed_job_exits_with_1_and_leaves_the_output(run, tmp_path):
     assert read_jsonl(tmp_path / "out.jsonl") == [{"old": 1}]
 
 
-@pytest.mark.parametrize("wrong", ["--limit", "--temperature=-1"])
-def test_wrong_usage_or_configuration_exits_with_2(wrong, run, server):
+@pytest.mark.parametrize("wrong", ["--limit", "--temperature=-1", "--input=absent.jsonl"])
+def test_wrong_usage_configuration_or_input_exits_with_2(wrong, run, server):
     command(*run("Q: one"), wrong, status=2)
 
     assert server.row_prompts == []

@@ -5,19 +5,16 @@ import csv
 import pytest
 
 import beam_llm
-from tests.release import input_cases
-from tests.release.input_cases import INPUT_CASES, run_case
+from tests.release.input_cases import INPUT_CASES, json_lines, run_case
 from tests.release.server import MODEL
 from tests.release.support import ANSWER_COLUMNS, IN_PROCESS, comparable, read_jsonl, released_rows, restore
-
-ON_THE_DEFAULT_RUNNER = (input_cases.json_lines, input_cases.parquet)
 
 
 @pytest.mark.parametrize("case", INPUT_CASES)
 def test_a_job_sends_nothing_and_writes_the_released_rows(case, server, tmp_path):
     restore(f"checkpoints/{case.__name__}", tmp_path / "checkpoint")
 
-    report = run_case(case, tmp_path, server, **({} if case in ON_THE_DEFAULT_RUNNER else IN_PROCESS))
+    report = run_case(case, tmp_path, server, **({} if case is json_lines else IN_PROCESS))
 
     assert server.row_prompts == []
     assert comparable(read_jsonl(tmp_path / "out.jsonl")) == released_rows(case.__name__, tmp_path)
