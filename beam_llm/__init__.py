@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     from beam_llm.core.request import Request as Request
     from beam_llm.core.response import Response as Response
     from beam_llm.core.stream import Chunk as Chunk
-    from beam_llm.generate.transform import Generate as Generate
-    from beam_llm.handlers.base import Failure as Failure
-    from beam_llm.handlers.formatters import output_formatter as output_formatter
+    from beam_llm.handlers.failure import Failure as Failure
     from beam_llm.handlers.inference import PrefixAwareRunInference as PrefixAwareRunInference
     from beam_llm.handlers.vllm import ChatModelHandler as ChatModelHandler
     from beam_llm.handlers.vllm import CompletionsModelHandler as CompletionsModelHandler
+    from beam_llm.inference.generate import Generate as Generate
     from beam_llm.job.handle import InferenceRun as InferenceRun
-    from beam_llm.job.plan.planner import plan as plan
+    from beam_llm.job.plan import plan as plan
     from beam_llm.job.run import run_inference as run_inference
+    from beam_llm.tasks.formatters import output_formatter as output_formatter
 
 # Each name is loaded on first use, since importing Beam takes seconds.
 _MODULES = {
@@ -38,8 +38,8 @@ _MODULES = {
     "CompletionsModelHandler": "handlers.vllm",
     "ConfigurationError": "core.errors",
     "EngineError": "core.errors",
-    "Failure": "handlers.base",
-    "Generate": "generate.transform",
+    "Failure": "handlers.failure",
+    "Generate": "inference.generate",
     "InferenceRun": "job.handle",
     "JobError": "core.errors",
     "PrefixAwareRunInference": "handlers.inference",
@@ -50,8 +50,8 @@ _MODULES = {
     "Response": "core.response",
     "RowError": "core.errors",
     "WriteToDelta": "connectors.delta",
-    "output_formatter": "handlers.formatters",
-    "plan": "job.plan.planner",
+    "output_formatter": "tasks.formatters",
+    "plan": "job.plan",
     "run_inference": "job.run",
 }
 __all__ = list(_MODULES)

@@ -7,7 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from beam_llm.job.plan.cache import floor_tokens
+from beam_llm.planning.cache import floor_tokens
 from benchmarks import overhead, report, small_model, workloads
 from benchmarks.arms import ARMS, PEERS, PEERS_PYTHON, run_arm, write_rows
 from benchmarks.servers import Server, serve
@@ -27,7 +27,7 @@ def parse_arguments():
     add("--input", help="Your own JSON Lines file, as one more workload.")
     add("--template", default="{prompt}", help="Makes a prompt of a row of --input, as str.format does.")
     add("--max_tokens", type=int, default=4, help="The length of the answers to --input.")
-    add("--workloads", nargs="+", choices=[*workloads.BUILT_IN, "xquad", "input", "overhead"])
+    add("--workloads", nargs="+", choices=[*workloads.BUILT_IN, "xquad", "input", *overhead.SUITES])
     add("--arms", nargs="+", choices=[*ARMS, TWO_SERVERS], default=[*ARMS, TWO_SERVERS])
     add("--repeats", type=int, default=3)
     add("--results", type=Path, default=Path("out/bench.json"), help="The chart is written beside it.")
@@ -116,8 +116,9 @@ def main():
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         parts = [on_vllm(arguments, Path(folder))]
-        if "overhead" in (arguments.workloads or ["overhead"]):
-            parts.append(overhead.measure(Path(folder), arguments.repeats))
+        for name in arguments.workloads or overhead.SUITES:
+            if name in overhead.SUITES:
+                parts.append(overhead.SUITES[name](Path(folder), arguments.repeats))
         for run in (run for part in parts for run in part):
             runs.append(run)
             arguments.results.write_text(json.dumps(runs, indent=1))

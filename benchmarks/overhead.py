@@ -1,6 +1,8 @@
 """What the pipeline itself costs: rows of 1 KB, file to file, against a server that answers at once."""
 
+import os
 import random
+import shutil
 import socket
 import subprocess
 import sys
@@ -10,34 +12,95 @@ from contextlib import contextmanager
 from benchmarks.arms import ROOT, run_arm, write_rows
 from tests.support.ports import listens
 
-SMALL, LARGE = 20_000, 200_000
+_BARE_PIPELINE = """
+import apache_beam as beam
+with beam.Pipeline("FnApiRunner") as pipeline:
+    pipeline | beam.Create(["a", "b", "c"]) | beam.Map(str.upper)
+"""
+_THREE_ROW_JOB = "import sys, beam_llm; beam_llm.run_inference(*sys.argv[1:4], endpoint=sys.argv[4])"
+_START_UPS_A_REPEAT = 3
 
 
-def measure(folder, repeats):
-    for count in (SMALL, LARGE):
-        write_rows(folder / f"{count}.jsonl", _rows(count))
-    with _instant_server() as url:
+def overhead(folder, repeats):
+    arms = {20_000: ("stock", "ours"), 40_000: ("ours",), 100_000: ("limit", "first-run", "rerun")}
+    arms |= {200_000: ("ours",), 400_000: ("ours",)}
+    with instant_server() as url:
         for _ in range(repeats):
-            for arm, count in (("stock", SMALL), ("ours", SMALL), ("ours", LARGE)):
-                path = folder / f"{count}.jsonl"
-                seconds, peak = run_arm(arm, path, "stand-in", [url])
-                figures = {"seconds": seconds, "rows": count, "peak": peak, "bytes": path.stat().st_size}
-                yield {"workload": f"{count:,} rows", "arm": arm, **figures}
+            for count, names in arms.items():
+                yield from _measure(f"{count:,} rows", _rows(count), names, folder, url)
+
+
+def memory(folder, repeats):
+    """Inputs that would put much in one place. Memory hardly varies, so each runs once."""
+    source = random.Random(0)
+    text = source.randbytes(480).hex()
+    inputs = {
+        "identical": (_row(text) for _ in range(400_000)),
+        "one prefix": (_row(text[:700] + source.randbytes(130).hex()) for _ in range(400_000)),
+        "wide": ({**row, "unused": source.randbytes(50_000).hex()} for row in _rows(4_000)),
+    }
+    with instant_server() as url:
+        for name, rows in inputs.items():
+            yield from _measure(name, rows, ["ours"], folder, url)
+
+
+def start_up(folder, repeats):
+    """Whole processes, imports included."""
+    write_rows(path := folder / "three.jsonl", _rows(3))
+    with instant_server() as url:
+        job = [str(path), "stand-in", str(folder / "three-answers.jsonl"), url]
+        flags = [
+            f"--{name}={value}"
+            for name, value in zip(("input", "model", "output", "endpoint"), job, strict=True)
+        ]
+        programs = {
+            "bare": ["-c", _BARE_PIPELINE],
+            "ours": ["-c", _THREE_ROW_JOB, *job],
+            "command": ["-m", "beam_llm", "run", *flags],
+        }
+        # As an installed package has, and Beam too.
+        subprocess.run([sys.executable, "-m", "compileall", "-q", "beam_llm"], cwd=ROOT, check=True)
+        environment = {**os.environ, "BEAM_LLM_HOME": str(folder)}
+        for _ in range(repeats * _START_UPS_A_REPEAT):
+            for arm, words in programs.items():
+                started = time.perf_counter()
+                subprocess.run([sys.executable, *words], env=environment, capture_output=True, check=True)
+                yield {"workload": "3 rows", "arm": arm, "seconds": time.perf_counter() - started}
+
+
+SUITES = {"overhead": overhead, "memory": memory, "start-up": start_up}
+
+
+def _measure(workload, rows, arms, folder, url):
+    write_rows(path := folder / "rows.jsonl", rows)
+    for arm in arms:
+        seconds, peak = run_arm(arm, path, "stand-in", [url])
+        yield {
+            "workload": workload,
+            "arm": arm,
+            "seconds": seconds,
+            "peak": peak,
+            "bytes": path.stat().st_size,
+        }
+    shutil.rmtree(path.with_suffix(".checkpoint"), ignore_errors=True)
 
 
 def _rows(count):
     source = random.Random(0)
     prefixes = [source.randbytes(350).hex() for _ in range(500)]
-    for _ in range(count):
-        yield {"prompt": source.choice(prefixes) + source.randbytes(130).hex(), "params": {"max_tokens": 4}}
+    return (_row(source.choice(prefixes) + source.randbytes(130).hex()) for _ in range(count))
+
+
+def _row(prompt):
+    return {"prompt": prompt, "params": {"max_tokens": 4}}
 
 
 @contextmanager
-def _instant_server():
+def instant_server(*flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "tests.support.stand_in", "--port", str(port)]
+    command = [sys.executable, "-m", "tests.support.stand_in", "--port", str(port), *flags]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None and not listens(port):

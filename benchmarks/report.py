@@ -14,9 +14,14 @@ NAMES = {
     "ours": "beam-llm",
     "keyed": "beam-llm, keyed",
     "two-servers": "beam-llm, two servers",
+    "first-run": "beam-llm, named checkpoint",
+    "rerun": "beam-llm, all in the checkpoint",
+    "command": "beam-llm, the command",
     "limit": "The limit",
+    "bare": "A bare Beam pipeline",
 }
 _COLOURS = {"stock": "#555", "naive": "#999", "ray": "#7aa6c2", "daft": "#b594b6", "ours": "#e8590c"}
+_LARGE = ("400,000 rows", "identical", "one prefix", "wide")
 _SHARED = ("tenants", "rag", "xquad")
 
 
@@ -51,12 +56,11 @@ def targets(cells):
     def share(workload):
         return cells[workload, "two-servers"]["largest_share"]
 
-    def growth():
-        return cells["200,000 rows", "ours"]["seconds"] / cells["20,000 rows", "ours"]["seconds"]
+    def memory(workload, mib, times):
+        return cells[workload, "ours"]["peak"] / (mib * 2**20 + times * cells[workload, "ours"]["bytes"])
 
-    def memory():
-        large = cells["200,000 rows", "ours"]
-        return large["peak"] / (2**30 + 6 * large["bytes"])
+    def growth(large, small):
+        return cells[f"{large} rows", "ours"]["seconds"] / cells[f"{small} rows", "ours"]["seconds"]
 
     speeds = {"tenants": 3.0, "rag": 3.0, "xquad": 2.2, "unique": 0.95}
     for what, figure, arguments, sign, bound in [
@@ -68,8 +72,14 @@ def targets(cells):
         ("keyed: computed ÷ floor, tenants", waste, ("tenants", "keyed"), "≤", 1.3),
         ("keyed: speed ÷ stock, unique", speed, ("unique", "keyed", "stock"), "≥", 0.8),
         ("rows/s ÷ stock, instant server", speed, ("20,000 rows", "ours", "stock"), "≥", 4),
-        ("time for 200,000 rows ÷ 20,000", growth, (), "≤", 12),
-        ("peak memory ÷ (1 GiB + 6 × input)", memory, (), "≤", 1),
+        ("rows/s ÷ a plain loop, instant server", speed, ("100,000 rows", "first-run", "limit"), "≥", 0.75),
+        ("a rerun's time ÷ the first run's", speed, ("100,000 rows", "first-run", "rerun"), "≤", 0.5),
+        ("time for 200,000 rows ÷ 20,000", growth, ("200,000", "20,000"), "≤", 12),
+        ("time for 400,000 rows ÷ 40,000", growth, ("400,000", "40,000"), "≤", 11),
+        ("peak memory ÷ (1 GiB + 6 × input), 200,000 rows", memory, ("200,000 rows", 1024, 6), "≤", 1),
+        *((f"peak memory ÷ (512 MiB + 2 × input), {w}", memory, (w, 512, 2), "≤", 1) for w in _LARGE),
+        ("time of a 3-row job ÷ a bare pipeline", speed, ("3 rows", "bare", "ours"), "≤", 1.3),
+        ("the same through the command", speed, ("3 rows", "bare", "command"), "≤", 1.3),
     ]:
         try:
             yield what, figure(*arguments), sign, bound
@@ -99,6 +109,8 @@ def show(runs, chart_path):
 def _cell(cell):
     if cell is None:
         return ""
+    if not {"floor", "peak"} & cell.keys():
+        return f"{cell['seconds']:.2f} s"
     other = (
         f"{cell['computed'] / cell['floor']:.2f}" if "floor" in cell else f"{cell['peak'] / 2**20:,.0f} MiB"
     )

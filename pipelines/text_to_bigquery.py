@@ -4,8 +4,8 @@
         --model_gcs_path gs://my-bucket/models/gemma --output_table my-project:llm.completions \
         --temp_location gs://my-bucket/temp
 
-This is a plain Beam pipeline, to copy and change. Other flags are Beam's, and docs/dataflow.md has those
-for GPU workers. A prompt that fails gets a null completion, and the log says why.
+This is a plain `RunInference` pipeline, to copy and change. Other flags are Beam's, and docs/dataflow.md
+has those for GPU workers. A prompt that fails gets a null completion, and the log says why.
 """
 
 import argparse
@@ -14,15 +14,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.ml.inference.base import PredictionResult
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 
 import beam_llm
 
 
-def to_table_row(row: dict[str, Any]) -> dict[str, Any]:
-    if row["completion_error"]:
-        logging.warning("No completion for %.60r: %s", row["prompt"], row["completion_error"])
-    return {"prompt": row["prompt"], "completion": row["completion"]}
+def to_table_row(result: PredictionResult) -> dict[str, Any]:
+    if isinstance(result.inference, beam_llm.Failure):
+        logging.warning("No completion for %.60r: %s", result.example, result.inference.error)
+        return {"prompt": result.example, "completion": None}
+    return {"prompt": result.example, "completion": result.inference.choices[0].text}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -31,19 +33,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--model_gcs_path", required=True, help="The model's folder.")
     parser.add_argument("--output_table", required=True, help="As project:dataset.table.")
     parser.add_argument("--temp_location", required=True, help="A gs:// folder for BigQuery's load files.")
-    parser.add_argument("--max_new_tokens", type=int, help="The most tokens in a completion.")
+    parser.add_argument("--max_new_tokens", type=int, default=512, help="The most tokens in a completion.")
     parser.add_argument("--endpoint", help="A running server to use, in place of one on each worker.")
     flags, beam_flags = parser.parse_known_args(arguments)
 
     options = PipelineOptions(beam_flags, temp_location=flags.temp_location)
     # Beam's default runner would first try to download Prism.
     runner = options.view_as(StandardOptions).runner or "FnApiRunner"
-    generate = beam_llm.Generate(
-        flags.model_gcs_path,
-        api="completions",
-        output_column="completion",
-        max_new_tokens=flags.max_new_tokens,
-        endpoint=flags.endpoint,
+    complete = beam_llm.PrefixAwareRunInference(
+        beam_llm.CompletionsModelHandler(flags.model_gcs_path, endpoint=flags.endpoint),
+        inference_args={"max_tokens": flags.max_new_tokens, "temperature": 0},
     )
     with beam.Pipeline(runner, options) as pipeline:
         _ = (
@@ -51,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             | "Read" >> beam.io.ReadFromText(flags.input)
             | "DropByteOrderMark" >> beam.Map(lambda line: line.removeprefix("\ufeff"))
             | "SkipBlankLines" >> beam.Filter(lambda line: line.strip())
-            | "Complete" >> generate
+            | "Complete" >> complete
             | "ToTableRows" >> beam.Map(to_table_row)
             | "Append"
             >> beam.io.WriteToBigQuery(

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import beam_llm
 
-LAYERS = "cli job dataflow connectors generate handlers batching engine models schemas user_code core".split()  # noqa: SIM905
+LAYERS = [
+    *("cli", "job", "planning", "dataflow", "connectors", "handlers", "generate", "inference", "tasks"),
+    *("batching", "engine", "models", "schemas", "user_code", "core"),
+]
 PACKAGE = Path(beam_llm.__file__).parent
 
 

@@ -1,7 +1,6 @@
 """Elements on their way through a shuffle, and the batches that they are cut into."""
 
 import functools
-import hashlib
 import pickle
 import random
 from collections import defaultdict
@@ -46,18 +45,11 @@ class Batch(list[Any]):
 
     Attributes:
         timestamps: Each element's own, in microseconds.
-        size: Their bytes together.
-        group: Names the batches that one shuffled element gave. They run in turn on one thread,
-            and a retry of that work has the same name.
-        opens_group: Whether this is the first of them.
     """
 
-    def __init__(self, items: list[Item], group: str, opens_group: bool) -> None:
+    def __init__(self, items: list[Item]) -> None:
         super().__init__(map(element_of, items))
         self.timestamps = [item[2] for item in items]
-        self.size = sum(item[1] for item in items)
-        self.group = group
-        self.opens_group = opens_group
 
 
 class ToItem(beam.DoFn):
@@ -78,7 +70,7 @@ class ToItem(beam.DoFn):
         key = self._lead(element) + sort_key(prompt_bytes(prompt_of(element)) or b"") if self._lead else b""
         packed = element if type(element) is str else pickle.dumps(element, pickle.HIGHEST_PROTOCOL)
         size = len(packed.encode(errors="replace") if isinstance(packed, str) else packed)
-        # The random end lets identical prompts be cut apart, and gives each item a chance to be sampled.
+        # The random end lets identical prompts be cut apart.
         key += self._random.randbytes(TIE_BREAKER_BYTES)
         yield key, size, timestamp.micros, None if isinstance(window, GlobalWindow) else window, packed
 
@@ -108,9 +100,7 @@ def to_batches(
     by_window = defaultdict(list)
     for item in ordered:
         by_window[item[3]].append(item)
-    opens_group = True
     for window, members in by_window.items():
         for run in cut(members, config):
-            batch = Batch(run, hashlib.blake2b(ordered[0][0], digest_size=12).hexdigest(), opens_group)
+            batch = Batch(run)
             yield put_back(batch, min(batch.timestamps), window)
-            opens_group = False

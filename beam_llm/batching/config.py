@@ -86,6 +86,16 @@ class PrefixBatchingConfig:
                 raise ConfigurationError(f"{field.name} would do nothing {mode}. Leave it out.")
 
 
+def as_config(given: Any) -> PrefixBatchingConfig:
+    """Ours, also for the class of the same name that Beam's handlers take from release 2.79."""
+    if isinstance(given, PrefixBatchingConfig):
+        return given
+    if not type(given).__module__.startswith("apache_beam.") or not hasattr(given, "prefix_char_len"):
+        raise ConfigurationError("prefix_batching_config must be a beam_llm.PrefixBatchingConfig.")
+    key = {"key_fn": given.key_fn} if given.key_fn else {"prefix_char_len": given.prefix_char_len}
+    return PrefixBatchingConfig(**key, num_shards=given.num_shards or 1)
+
+
 def check_count(name: str, value: Any) -> int:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
         raise ConfigurationError(f"{name} must be a whole number of 1 or more, not {value!r}.")

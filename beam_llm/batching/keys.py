@@ -79,15 +79,15 @@ def user_key_fn(key_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def stable_digest(key: Any) -> bytes:
     """Eight bytes that are equal for equal keys. `hash` and pickles differ from process to process."""
-    return hashlib.blake2b(_spell(key).encode(errors="surrogatepass"), digest_size=8).digest()
+    return hashlib.blake2b(_serialize(key).encode(errors="surrogatepass"), digest_size=8).digest()
 
 
-def _spell(key: Any) -> str:
+def _serialize(key: Any) -> str:
     if hasattr(key, "tolist"):  # NumPy's scalars and arrays.
         key = key.tolist()
     match key:
         case enum.Enum():
-            return _spell(key.value)
+            return _serialize(key.value)
         case str():
             return f"s{len(key)}:{key}"
         case int() | float() | Decimal():
@@ -100,13 +100,13 @@ def _spell(key: Any) -> str:
         case None | datetime.date() | datetime.time() | datetime.timedelta() | uuid.UUID() | PurePath():
             return f"o{key}"
         case Mapping():
-            return "{" + ",".join(sorted(map(_spell, key.items()))) + "}"
+            return "{" + ",".join(sorted(map(_serialize, key.items()))) + "}"
         case Set():
-            return "<" + ",".join(sorted(map(_spell, key))) + ">"
+            return "<" + ",".join(sorted(map(_serialize, key))) + ">"
         case Sequence():
-            return "(" + ",".join(map(_spell, key)) + ")"
+            return "(" + ",".join(map(_serialize, key)) + ")"
     if dataclasses.is_dataclass(key) and not isinstance(key, type):
-        return _spell([getattr(key, field.name) for field in dataclasses.fields(key)])
+        return _serialize([getattr(key, field.name) for field in dataclasses.fields(key)])
     raise TypeError(
         f"key_fn returned a {type(key).__name__}, which may differ from process to process. "
         "Return text, a number, None, or a tuple of such values."

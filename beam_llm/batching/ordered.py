@@ -26,9 +26,8 @@ class OrderByPrefix(beam.PTransform):
 
     def expand(self, items: beam.PCollection) -> beam.PCollection:
         config = self._config
-        min_ranges = config.min_ranges or expected_threads(items.pipeline)
-        in_one_process = not config.min_ranges and _is_one_process(items.pipeline)
-        plan = _PlanRanges(min_ranges, _MIN_RANGE_ROWS_IN_ONE_PROCESS if in_one_process else MIN_RANGE_ROWS)
+        limits = (config.min_ranges, MIN_RANGE_ROWS) if config.min_ranges else range_limits(items.pipeline)
+        plan = _PlanRanges(*limits)
         bounds = items | "PlanRanges" >> beam.CombineGlobally(plan).without_defaults()
         return (
             items
@@ -36,6 +35,12 @@ class OrderByPrefix(beam.PTransform):
             | "GroupRanges" >> beam.GroupByKey()
             | "SortAndCut" >> beam.FlatMapTuple(lambda _, members: to_batches(members, config))
         )
+
+
+def range_limits(pipeline: beam.Pipeline) -> tuple[int, int]:
+    """The fewest ranges that keep the pipeline's threads busy, and the fewest rows worth a range."""
+    min_rows = _MIN_RANGE_ROWS_IN_ONE_PROCESS if _is_one_process(pipeline) else MIN_RANGE_ROWS
+    return expected_threads(pipeline), min_rows
 
 
 def expected_threads(pipeline: beam.Pipeline) -> int:

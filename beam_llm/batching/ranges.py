@@ -5,6 +5,7 @@ import heapq
 import itertools
 import math
 import os
+import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,7 +14,6 @@ from beam_llm.batching.prompts import HASH_BYTES
 RANGE_ROWS = 2048
 RANGE_BYTES = 16 * 2**20
 MIN_RANGE_ROWS = 8
-_SMALL_SAMPLE = 4096
 _SAMPLES_A_RANGE = 16
 
 
@@ -21,20 +21,22 @@ _SAMPLES_A_RANGE = 16
 class KeySample:
     """A priority sample (Duffield, Lund and Thorup) of sort keys, weighted by their share of a range.
 
-    It keeps every key of a small input, and about 16 for each range of a large one.
+    It keeps every key of an input of up to `min_keys`, and about 16 for each range of a large one.
     """
 
+    min_keys: int = 4096
     rows: int = 0
     weight: float = 0.0
     _threshold: float = 0.0
     _heap: list[tuple[float, bytes, float]] = field(default_factory=list)
+    _random: random.Random = field(default_factory=random.Random)  # Not the shared one, which users seed.
 
     def add(self, key: bytes, size: int) -> None:
-        """`key` must end in four random bytes."""
         weight = max(1 / RANGE_ROWS, size / RANGE_BYTES)
         self.rows += 1
         self.weight += weight
-        self._offer([(weight * 2**32 / (int.from_bytes(key[-4:]) + 1), key, weight)])
+        if (priority := weight / (1 - self._random.random())) > self._threshold:
+            self._offer([(priority, key, weight)])
 
     def merge(self, other: "KeySample") -> None:
         self.rows += other.rows
@@ -51,7 +53,7 @@ class KeySample:
         for entry in entries:
             if entry[0] > self._threshold:
                 heapq.heappush(self._heap, entry)
-        while len(self._heap) > _SMALL_SAMPLE and self._heap[0][0] < 1 / _SAMPLES_A_RANGE:
+        while len(self._heap) > self.min_keys and self._heap[0][0] < 1 / _SAMPLES_A_RANGE:
             self._threshold = max(self._threshold, heapq.heappop(self._heap)[0])
 
 
@@ -74,13 +76,18 @@ def range_bounds(sample: Sequence[tuple[bytes, float]], ranges: int) -> list[byt
     keys = [key for key, _ in sample]
     before = [0.0, *itertools.accumulate(weight for _, weight in sample)]
     width = before.pop() / ranges
-    bounds = set()
+    bounds: set[bytes] = set()
     for ideal in (width * index for index in range(1, ranges)):
         first = max(bisect.bisect_left(before, ideal - width / 2), 1)
         last = max(bisect.bisect_left(before, ideal + width / 2), first + 1)
         places = range(min(first, len(keys) - 1), min(last, len(keys)))
         shared, _, place = min((_shared(keys[i - 1], keys[i]), abs(before[i] - ideal), i) for i in places)
-        bounds.add(keys[place][: (shared + 1) * HASH_BYTES])
+        if (
+            keys[place - 1] == keys[place]
+        ):  # Equal keys cannot be cut apart, so they get a range of their own.
+            bounds.update((keys[place], keys[place] + b"\0"))
+        else:
+            bounds.add(keys[place][: (shared + 1) * HASH_BYTES])
     return sorted(bounds)
 
 

@@ -9,6 +9,7 @@ from beam_llm.batching.config import PrefixBatchingConfig
 from beam_llm.batching.keyed import GroupByPrefixKey, PackInOrder
 from beam_llm.batching.keys import default_key_fn, stable_digest, user_key_fn
 from beam_llm.batching.ordered import OrderByPrefix
+from beam_llm.core.beam_internals import restore_windowing
 from beam_llm.core.errors import ConfigurationError
 
 
@@ -47,7 +48,5 @@ class BatchByPrefix(beam.PTransform):
             batches = items | GroupByPrefixKey(config, key_fn or default_key_fn(config))
         else:
             batches = items | PackInOrder(config, sort=False)
-        # As Beam's Reshuffle does: the elements are back in their windows, and no WindowInto may redo that.
-        batches._windowing = elements.windowing
         batches.element_type = Any
-        return batches
+        return restore_windowing(batches, elements)

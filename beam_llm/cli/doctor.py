@@ -1,4 +1,4 @@
-"""`beam-llm doctor`: what this machine has, and the command that mends each fault."""
+"""`beam-llm doctor`: what this machine has, and the command that fixes each fault."""
 
 import os
 import re

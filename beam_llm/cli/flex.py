@@ -19,7 +19,6 @@ from beam_llm.job.dataflow import submit_to_dataflow
 from beam_llm.job.dataflow_run import FOLDER_OPTION, REPORT
 from beam_llm.job.run import parse_job
 from beam_llm.job.spec import JobSpec
-from beam_llm.job.streaming import is_stream
 
 # A form sends the fields that were left blank too.
 _BLANK = re.compile(r"--[\w-]+=")
@@ -55,7 +54,7 @@ def _submit(options: dict[str, Any], beam_flags: list[str], folder: str | None, 
     spec.refuse("template", "wait", because="inside a template")
     if spec.runner != "DataflowRunner" or not beam_options.get("template_location"):
         raise ConfigurationError("Dataflow sets a template's runner and template_location. Leave them out.")
-    if is_stream(spec) != streaming:
+    if spec.is_stream != streaming:
         other = "batch" if streaming else "streaming"
         raise ConfigurationError(f"input_source: this input needs the {other} template.")
     guard = Guard.from_environment()

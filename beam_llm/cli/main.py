@@ -23,7 +23,6 @@ from beam_llm.core.options import ModelOptions
 from beam_llm.job.handle import InferenceRun
 from beam_llm.job.run import attach, launch, parse_job
 from beam_llm.job.spec import JobSpec
-from beam_llm.job.streaming import is_stream
 
 _INTERRUPTED = 130
 _WHERE = {
@@ -105,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run(parsed: argparse.Namespace) -> int:
     """Answer every row of a table."""
     spec, beam_options = parse_job(options_of(parsed, JobSpec), parsed.beam_flags)
-    if spec.wait is False and spec.is_local and is_stream(spec):
+    if spec.wait is False and spec.is_local and spec.is_stream:
         raise ConfigurationError("wait: a local stream ends with this command. Leave --wait=false out.")
     console = _console()
     with console.status("Checking the job"):
@@ -129,7 +128,7 @@ def _run(parsed: argparse.Namespace) -> int:
             console.print(f"The job goes on. To stop it: beam-llm cancel {run.job_id}")
             return _INTERRUPTED
         # No other process could find a job on another runner again.
-        console.print("Stopping." if is_stream(spec) else "Stopping. Run the same command again to resume.")
+        console.print("Stopping." if spec.is_stream else "Stopping. Run the same command again to resume.")
         run.cancel()
         if run.status != "DONE":
             return _INTERRUPTED
@@ -187,7 +186,7 @@ def _stage(parsed: argparse.Namespace) -> None:
 
 
 def _doctor(parsed: argparse.Namespace) -> int:
-    """Check this machine, and say how to mend what is wrong."""
+    """Check this machine, and say how to fix what is wrong."""
     from beam_llm.cli.doctor import examine
 
     findings = list(examine())

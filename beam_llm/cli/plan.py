@@ -11,7 +11,7 @@ from beam_llm.job.spec import JobSpec
 def plan_command(parsed: argparse.Namespace) -> None:
     """Show what a run would send and compute. Needs no GPU and no weights, and writes nothing."""
     with Console(stderr=True).status("Reading the input"):
-        from beam_llm.job.plan.planner import plan
+        from beam_llm.job.plan import plan
 
         result = plan(**options_of(parsed, JobSpec), pipeline_options=parsed.beam_flags)
     print(result)

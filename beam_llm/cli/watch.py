@@ -74,7 +74,7 @@ def watch(run: InferenceRun, console: Console, interval: float) -> None:
                 if text != last_status:
                     console.print(text)
                 last_status, last_line = progress.status, now
-            time.sleep(interval)
+            run._pause(interval)
 
 
 def _display(progress: Progress, text: str, elapsed: float, spinner: Spinner) -> Table:

@@ -1,15 +1,14 @@
 """The interface between a job and a kind of table."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import apache_beam as beam
 import pyarrow as pa
 
-from beam_llm.core.errors import ConfigurationError
-from beam_llm.core.row import Row
+from beam_llm.core.block import Block
 
 
 class Source(abc.ABC):
@@ -24,16 +23,27 @@ class Source(abc.ABC):
         return self.name
 
     @abc.abstractmethod
-    def read(self, limit: int | None = None) -> beam.PTransform:
-        """A root transform that gives one `Row` for each input row, with a value for every column.
+    def splits(self, limit: int | None) -> Iterable[Any]:
+        """Parts that can be read in parallel, in the table's order. `limit` picks the same rows each time."""
 
-        A row that cannot be parsed has an `error` that says where it is. `limit` picks the same
-        rows on every run.
-        """
+    @abc.abstractmethod
+    def read_split(self, split: Any) -> Iterable[Block]:
+        """Blocks of `schema`. A row that cannot be parsed has an error that says where it is."""
 
-    def rows(self, limit: int | None = None) -> Iterator[Row]:
-        """The rows of `read`, in the table's own order and without a pipeline."""
-        raise ConfigurationError(f"{self.name} can only be read by a job. Save some of its rows to a file.")
+    def blocks(self, limit: int | None = None) -> Iterator[Block]:
+        """The whole table in its own order, without a pipeline."""
+        for split in self.splits(limit):
+            yield from self.read_split(split)
+
+    def read(self, limit: int | None = None, *, parallel: bool = True) -> beam.PTransform:
+        """A root transform that gives the blocks."""
+        if not parallel:
+            return "Start" >> beam.Impulse() | "ReadBlocks" >> beam.FlatMap(lambda _: self.blocks(limit))
+        return self._list_splits(limit) | beam.Reshuffle() | "ReadSplits" >> beam.FlatMap(self.read_split)
+
+    def _list_splits(self, limit: int | None) -> beam.PTransform:
+        # On a worker, since a large table's list would not fit in a job's graph.
+        return "Start" >> beam.Impulse() | "ListSplits" >> beam.FlatMap(lambda _: self.splits(limit))
 
     @abc.abstractmethod
     def places(self) -> Sequence[str]:
@@ -67,6 +77,8 @@ class Destination(abc.ABC):
 
     name: str
     """What messages call it."""
+    holds_any_arrow_value = True
+    """If so, only a block's `objects` need to pass `fit`."""
 
     @abc.abstractmethod
     def fit(self, values: dict[str, Any], write: Write) -> dict[str, str]:
@@ -98,7 +110,7 @@ class Sink(Destination):
 
     @abc.abstractmethod
     def stage(self, write: Write) -> beam.PTransform:
-        """A transform from fitted `Row`s to `Staged`s, which count what was really written."""
+        """A transform from validated `Block`s to `Staged`s, which count what was really written."""
 
     @abc.abstractmethod
     def commit(self, staged: Sequence[Staged], write: Write) -> None:

@@ -1,24 +1,21 @@
 """A table in memory as a job's input."""
 
 import hashlib
-import pickle
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import apache_beam as beam
 import pyarrow as pa
 
 from beam_llm.connectors.base import Source
-from beam_llm.connectors.files.shapes import Leaf, Shape, arrow_type, settle, widen
-from beam_llm.core.arrow import row_schema, to_rows
+from beam_llm.connectors.files.shapes import Leaf, Shape, arrow_type, resolve_nulls, widen
+from beam_llm.core.arrow import CONVERSION_ERRORS, row_schema
+from beam_llm.core.block import Block, to_blocks
 from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.hashing import content_hash
 from beam_llm.core.row import Row
-from beam_llm.generate.fingerprint import content_hash
 
 _NAME = "the in-memory table"
-_PIECE_ROWS = 1024
-_REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 class MemorySource(Source):
@@ -36,46 +33,29 @@ class MemorySource(Source):
             self.schema, self._table = _from_dicts(table)
         else:
             self._table = _to_arrow(table)
-            self.schema = row_schema(self._table.schema, _NAME)
+            self.schema = self._table.schema
 
-    def read(self, limit: int | None = None) -> beam.PTransform:
-        # `Create` is slow for each element, so it gets few and large ones.
-        return "ReadMemory" >> (beam.Create(list(self._pieces(limit))) | beam.FlatMapTuple(_unpack))
+    def splits(self, limit: int | None) -> Iterator[Block]:
+        table = self._table[:limit]
+        if isinstance(table, list):
+            yield from to_blocks(map(Row, table), self.schema)
+            return
+        start = 0
+        for batch in table.to_batches():
+            yield from Block.from_arrow(batch, _NAME, start)
+            start += batch.num_rows
 
-    def rows(self, limit: int | None = None) -> Iterator[Row]:
-        for piece in self._pieces(limit):
-            yield from _unpack(*piece)
+    def read_split(self, split: Block) -> list[Block]:
+        return [split]
 
     def identity(self) -> str:
         digest = hashlib.sha256()
-        for row in self.rows():
-            digest.update(content_hash(row.values).encode())
+        for block in self.blocks():
+            digest.update("".join(map(content_hash, block.values())).encode())
         return digest.hexdigest()
 
     def places(self) -> Sequence[str]:
         return ()
-
-    def _pieces(self, limit: int | None) -> Iterator[tuple[int, bytes]]:
-        stop = len(self._table) if limit is None else min(limit, len(self._table))
-        for start in range(0, stop, _PIECE_ROWS):
-            yield start, _pack(self._table[start : min(start + _PIECE_ROWS, stop)])
-
-
-def _pack(rows: pa.Table | list[dict[str, Any]]) -> bytes:
-    if isinstance(rows, list):
-        return pickle.dumps(rows)
-    # Pickled as it is, a slice would carry the whole table's buffers.
-    stream = pa.BufferOutputStream()
-    with pa.ipc.new_stream(stream, rows.schema) as writer:
-        writer.write_table(rows)
-    return pickle.dumps(stream.getvalue())
-
-
-def _unpack(start: int, packed: bytes) -> list[Row]:
-    rows = pickle.loads(packed)
-    if isinstance(rows, list):
-        return [Row(values) for values in rows]
-    return to_rows(pa.ipc.open_stream(rows).read_all(), _NAME, start)
 
 
 def _is_pandas(table: Any) -> bool:
@@ -91,7 +71,7 @@ def _from_pandas(frame: Any) -> pa.Table | list[dict[str, Any]]:
     row_schema(pa.schema([(name, pa.null()) for name in frame.columns]), _NAME)
     try:
         return pa.Table.from_pandas(frame, preserve_index=False)
-    except _REFUSALS:
+    except CONVERSION_ERRORS:
         return list(frame.astype(object).where(frame.notna(), None).to_dict("records"))
 
 
@@ -106,12 +86,12 @@ def _to_arrow(table: Any) -> pa.Table:
             "pandas, Arrow, Polars or Spark table. Collect a lazy one first."
         )
     try:
-        # Views are cut loose from their buffers, which every piece would otherwise carry whole.
+        # Views are cut loose from their buffers, which every block would otherwise carry whole.
         table = pa.table(table)
         return table.cast(row_schema(table.schema, _NAME))
     except ConfigurationError:
         raise
-    except _REFUSALS as error:
+    except CONVERSION_ERRORS as error:
         raise ConfigurationError(f"the input does not convert to an Arrow table: {error}") from None
 
 
@@ -133,11 +113,11 @@ def _column(name: str, values: list[Any]) -> tuple[pa.DataType, list[Any]]:
         shape: Shape = None
         for value in values:
             shape = widen(shape, value)
-        return arrow_type(settle(shape, Leaf.TEXT)), values
+        return arrow_type(resolve_nulls(shape, Leaf.TEXT)), values
     try:
         array = pa.array(values)
         return array.type, array.to_pylist()
-    except _REFUSALS as error:
+    except CONVERSION_ERRORS as error:
         raise ConfigurationError(
             f'column "{name}" of {_NAME} has no single type ({error}). Convert it, for example to text.'
         ) from None

@@ -74,27 +74,35 @@ class PubSubSink(StreamSink):
             )
 
     def fit(self, values: dict[str, Any], write: Write) -> dict[str, str]:
-        values.update(maps_as_objects(values, pa.struct(write.schema)))
-        sizes = {name: len(dump_json({name: value})) for name, value in values.items()}
+        sizes = {name: len(dump_json({name: value})) for name, value in _as_json(values, write).items()}
         reasons = too_large(sizes, MAX_ROW_BYTES, "Pub/Sub")
         values.update(dict.fromkeys(reasons))
         return reasons
 
     def append(self, write: Write) -> beam.PTransform:
-        return _Publish(self.name)
+        return _Publish(self.name, write)
 
 
 class _Publish(beam.PTransform):
-    def __init__(self, topic: str) -> None:
+    def __init__(self, topic: str, write: Write) -> None:
         super().__init__()
-        self._topic = topic
+        self._topic, self._write = topic, write
 
     def expand(self, rows: beam.PCollection) -> None:
-        _ = rows | "Encode" >> beam.Map(_to_message) | WriteToPubSub(self._topic, with_attributes=True)
+        _ = (
+            rows
+            | "Encode" >> beam.Map(_to_message, self._write)
+            | WriteToPubSub(self._topic, with_attributes=True)
+        )
 
 
-def _to_message(row: Row) -> PubsubMessage:
-    return PubsubMessage(dump_json(row.values), {"error_code": row.error.code} if row.error else {})
+def _to_message(row: Row, write: Write) -> PubsubMessage:
+    attributes = {"error_code": row.error.code} if row.error else {}
+    return PubsubMessage(dump_json(_as_json(row.values, write)), attributes)
+
+
+def _as_json(values: dict[str, Any], write: Write) -> dict[str, Any]:
+    return maps_as_objects(values, pa.struct(write.schema))
 
 
 def _look_up(location: str) -> Any:

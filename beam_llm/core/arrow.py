@@ -9,7 +9,7 @@ import datetime
 import decimal
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import orjson
@@ -23,16 +23,27 @@ Convert = Callable[[Any], Any]
 # orjson turns an integer beyond 64 bits into a float without a word.
 _LONG_NUMBER = b"0" * 19
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_REFUSALS = (pa.ArrowException, ValueError, TypeError, OverflowError)
+CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
+
+
+def to_list(array: pa.Array | pa.ChunkedArray) -> list[Any]:
+    parse = _on_json(array.type, load_json)
+    return list(map(parse, array.to_pylist())) if parse else array.to_pylist()
+
+
+def to_array(values: Sequence[Any], type_: pa.DataType) -> pa.Array:
+    """The values must have passed `fit_arrow`."""
+    if write := _on_json(type_, lambda value: dump_json(value).decode()):
+        return pa.array(list(map(write, values)), json_as_string(type_)).cast(type_)
+    return pa.array(values, type_)
 
 
 def to_values(batch: pa.RecordBatch | pa.Table) -> list[dict[str, Any]]:
     """One dict for each row."""
     rows: list[dict[str, Any]] = [{} for _ in range(batch.num_rows)]
-    for field, column in zip(batch.schema, batch.columns, strict=True):
-        name, parse = field.name, _on_json(field.type, load_json)
-        for row, value in zip(rows, column.to_pylist(), strict=True):
-            row[name] = parse(value) if parse else value
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        for row, value in zip(rows, to_list(column), strict=True):
+            row[name] = value
     return rows
 
 
@@ -40,14 +51,14 @@ def to_rows(batch: pa.RecordBatch | pa.Table, source: str, first_row: int = 0) -
     """`to_values` as rows. A value that Python cannot hold, such as the year 10000, fails its own row."""
     try:
         return [Row(values) for values in to_values(batch)]
-    except _REFUSALS:
+    except CONVERSION_ERRORS:
         pass
     rows = [Row({}) for _ in range(batch.num_rows)]
     for index, row in enumerate(rows):
         for name in batch.schema.names:
             try:
                 row.values |= to_values(batch.select([name]).slice(index, 1))[0]
-            except _REFUSALS as error:
+            except CONVERSION_ERRORS as error:
                 row.values[name] = None
                 where = f"{source}, row {first_row + index + 1}"
                 row.error = RowError("invalid_input", f'{where}: "{name}" cannot be read ({error})')
@@ -64,14 +75,7 @@ def row_schema(schema: pa.Schema, source: str) -> pa.Schema:
 
 def to_batch(values: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.RecordBatch:
     """The rows as one batch. They must have passed `fit_arrow`; a missing column is null."""
-    columns = []
-    for field in schema:
-        column = [row.get(field.name) for row in values]
-        if write := _on_json(field.type, lambda value: dump_json(value).decode()):
-            text = pa.array([write(value) for value in column], json_as_string(field.type))
-            columns.append(text.cast(field.type))
-        else:
-            columns.append(pa.array(column, field.type))
+    columns = [to_array([row.get(field.name) for row in values], field.type) for field in schema]
     return pa.RecordBatch.from_arrays(columns, schema=schema)
 
 
@@ -81,7 +85,7 @@ def fit_arrow(values: dict[str, Any], schema: pa.Schema) -> dict[str, str]:
     for name, check in _checks(schema):
         try:
             check(values.get(name))
-        except _REFUSALS as error:
+        except CONVERSION_ERRORS as error:
             values[name] = None
             surrogate = isinstance(error, UnicodeEncodeError)
             reasons[name] = "a lone surrogate cannot be stored as UTF-8" if surrogate else str(error)
@@ -140,7 +144,17 @@ def load_json(text: str | bytes) -> Any:
 
 def dump_json(value: Any) -> bytes:
     """Compact, valid JSON in UTF-8, with `json_ready`'s spellings. A lone surrogate becomes its escape."""
-    ready = json_ready(value)
+    return _dump_ready(json_ready(value))
+
+
+def dump_objects(columns: Mapping[str, list[Any]]) -> Iterator[bytes]:
+    """`dump_json` of each row."""
+    plain = {str, int, bool, type(None)}
+    ready = (each if set(map(type, each)) <= plain else map(json_ready, each) for each in columns.values())
+    return (_dump_ready(dict(zip(columns, row, strict=True))) for row in zip(*ready, strict=True))
+
+
+def _dump_ready(ready: Any) -> bytes:
     try:
         return orjson.dumps(ready)
     except orjson.JSONEncodeError:

@@ -26,7 +26,7 @@ class ConfigurationError(BeamLLMError, ValueError):
 
 
 class EngineError(BeamLLMError, RuntimeError):
-    """The server failed, and retries or restarts did not mend it. No row is to blame."""
+    """The server failed, and retries or restarts did not fix it. No row is to blame."""
 
 
 class JobError(BeamLLMError, RuntimeError):

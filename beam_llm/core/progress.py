@@ -1,20 +1,24 @@
-"""Live progress from a local job's workers to whoever launched it.
+"""Counts and live progress, from a job's workers to whoever launched it.
 
-The local runner gives metrics only once a job has succeeded. So each worker process keeps its own
-counts in a small file, in the folder that the launcher names in the environment.
+The local runner gives metrics only once a job has succeeded, and cannot be cancelled. So each worker
+process of a local job publishes its counts in the run's folder, and looks there for a cancellation.
 """
 
+import fcntl
 import json
 import logging
 import os
 import threading
-import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-FOLDER_VARIABLE = "BEAM_LLM_PROGRESS_FOLDER"
+from beam_llm.core.errors import JobError
+
+METRICS_NAMESPACE = "beam_llm"
+CANCEL_FILE = "cancel"
 _INTERVAL_SECS = 0.2
 _WARNINGS_KEPT = 20
 _LOGGER = logging.getLogger("beam_llm")
@@ -28,32 +32,92 @@ class Progress:
     warnings: list[str] = field(default_factory=list)
 
 
-_progress = Progress()
+class Monitor:
+    """One process's link to a local job's folder. With no folder it does nothing."""
+
+    def __init__(self, folder: str | None = None) -> None:
+        self.folder = folder
+        self._progress = Progress()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        if folder:
+            threading.Thread(target=self._keep_publishing, daemon=True).start()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return monitor_for, (self.folder,)
+
+    def add(self, counts: Mapping[str, int]) -> None:
+        with self._lock:
+            for name, number in counts.items():
+                self._progress.counts[name] += number
+
+    def set_status(self, status: str) -> None:
+        self._progress.status = status
+
+    def raise_if_cancelled(self) -> None:
+        if self.folder and os.path.exists(f"{self.folder}/{CANCEL_FILE}"):
+            raise JobError("The job was cancelled.")
+
+    @contextmanager
+    def commit_lock(self) -> Iterator[None]:
+        """Held from the gate to the report, so that a cancellation comes before a commit or after it."""
+        with open(f"{self.folder}/commit.lock" if self.folder else os.devnull, "a") as file:
+            if self.folder:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def close(self) -> None:
+        """Publishes the final counts."""
+        self._closed.set()
+        self._publish()
+
+    def _keep_publishing(self) -> None:
+        while not self._closed.wait(_INTERVAL_SECS):
+            self._publish()
+
+    def _publish(self) -> None:
+        file = Path(str(self.folder), f"progress-{os.getpid()}.json")
+        with self._lock, suppress(OSError):
+            file.with_suffix(".new").write_text(json.dumps(list(vars(self._progress).values())))
+            file.with_suffix(".new").replace(file)
+
+
+_monitors: dict[str | None, Monitor] = {}
+_status = ""
 _lock = threading.Lock()
-_publisher: threading.Thread | None = None
 
 
-def add(**counts: int) -> None:
+def monitor_for(folder: str | None) -> Monitor:
     with _lock:
-        for name, count in counts.items():
-            _progress.counts[name] += count
-        _start_publishing()
+        if folder not in _monitors:
+            _monitors[folder] = Monitor(folder)
+        return _monitors[folder]
+
+
+def count(counts: Mapping[str, int]) -> None:
+    """Adds to Beam's counters. Only the thread that runs a step can do that."""
+    from apache_beam.metrics import Metrics
+
+    for name, number in counts.items():
+        if number:
+            Metrics.counter(METRICS_NAMESPACE, name).inc(number)
 
 
 def set_status(status: str) -> None:
-    with _lock:
-        changed, _progress.status = status != _progress.status, status
-        _start_publishing()
+    """For every job in this process, since they share their engines."""
+    global _status
+    changed, _status = status != _status, status
+    for monitor in _open_monitors():
+        monitor.set_status(status)
     if changed and status:
         _LOGGER.info("%s", status)
 
 
 def warn(message: str) -> None:
     _LOGGER.warning("%s", message)
-    with _lock:
-        if len(_progress.warnings) < _WARNINGS_KEPT:
-            _progress.warnings.append(message)
-        _start_publishing()
+    for monitor in _open_monitors():
+        if len(monitor._progress.warnings) < _WARNINGS_KEPT:
+            monitor._progress.warnings.append(message)
 
 
 def read(folder: Path) -> Progress:
@@ -68,23 +132,6 @@ def read(folder: Path) -> Progress:
     return total
 
 
-def publish() -> None:
-    """Writes this process's counts now. A thread does so too, several times a second."""
-    if folder := os.environ.get(FOLDER_VARIABLE):
-        file = Path(folder, f"progress-{os.getpid()}.json")
-        with _lock, suppress(OSError):
-            file.with_suffix(".new").write_text(json.dumps(list(vars(_progress).values())))
-            file.with_suffix(".new").replace(file)
-
-
-def _start_publishing() -> None:
-    global _publisher
-    if _publisher is None and FOLDER_VARIABLE in os.environ:
-        _publisher = threading.Thread(target=_keep_publishing, daemon=True)
-        _publisher.start()
-
-
-def _keep_publishing() -> None:
-    while True:
-        publish()
-        time.sleep(_INTERVAL_SECS)
+def _open_monitors() -> list[Monitor]:
+    with _lock:
+        return [monitor for monitor in _monitors.values() if not monitor._closed.is_set()]

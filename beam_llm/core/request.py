@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from beam_llm.core.errors import ConfigurationError, did_you_mean
+import orjson
+
+from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 
 Api = Literal["chat", "completions"]
 Prompt = str | Sequence[Any]
@@ -20,6 +22,9 @@ _CHAT = """
     add_generation_prompt chat_template_kwargs continue_final_message documents include_reasoning
     max_completion_tokens parallel_tool_calls reasoning_effort tool_choice tools top_logprobs
 """
+STREAM_FIELDS = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+PROMPT_FIELDS = {"chat": "messages", "completions": "prompt"}
+_JSON_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
 _PARAMETERS = {"chat": frozenset((_COMMON + _CHAT).split()), "completions": frozenset(_COMMON.split())}
 _OURS = frozenset({"model", "prompt", "messages", "stream", "stream_options"})
 
@@ -53,6 +58,29 @@ def flatten_params(params: Mapping[str, Any], api: Api) -> dict[str, Any]:
     if taken := sorted(_OURS.intersection(extra)):
         raise ConfigurationError(f"extra_body cannot set {', '.join(taken)}. Leave it out.")
     return {**fields, **extra}
+
+
+def row_params(params: Mapping[str, Any], api: Api) -> dict[str, Any]:
+    """One request's own parameters. A wrong name there is that request's fault, not the job's."""
+    try:
+        return flatten_params(params, api)
+    except ConfigurationError as error:
+        raise RowError("invalid_input", str(error)) from None
+
+
+def encode(value: Any) -> bytes:
+    """A request, or a part of one, as JSON. Raises `RowError`."""
+    try:
+        return orjson.dumps(value, _as_dict, _JSON_OPTIONS)
+    except orjson.JSONEncodeError as error:
+        reason = "it has a lone surrogate, which is not Unicode" if "surrogate" in str(error) else error
+        raise RowError("invalid_input", f"the request cannot be sent: {reason}.") from None
+
+
+def _as_dict(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError
 
 
 def as_message(message: Any) -> Mapping[str, Any] | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+TOKEN_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot hold. vLLM and OpenAI use the same number."""
 
@@ -132,9 +133,14 @@ class Response:
 
     @property
     def usage(self) -> Usage:
-        usage = self.raw.get("usage") or {}
-        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        return Usage(usage.get("prompt_tokens"), cached, usage.get("completion_tokens"))
+        return Usage(*token_counts(self.raw))
+
+
+def token_counts(reply: dict[str, Any]) -> tuple[int | None, int | None, int | None]:
+    """The reply's `TOKEN_COUNTS`."""
+    usage = reply.get("usage") or {}
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+    return usage.get("prompt_tokens"), cached, usage.get("completion_tokens")
 
 
 def _token(text: str | None, logprob: float | None, top: list[Token] | None = None) -> Token:

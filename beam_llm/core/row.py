@@ -1,4 +1,4 @@
-"""A table's row on its way through a pipeline."""
+"""One row of a table, as a parser or a stream gives it."""
 
 from dataclasses import dataclass
 from typing import Any

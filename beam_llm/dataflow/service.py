@@ -21,7 +21,7 @@ from beam_llm.core.errors import ConfigurationError, JobError
 RETRY_SECS = {"initial": 1.0, "maximum": 30.0, "timeout": 300.0}
 _CALL_SECS = 60
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-_PASSING = (
+_TRANSIENT = (
     exceptions.ServerError,
     exceptions.TooManyRequests,
     requests.ConnectionError,
@@ -114,7 +114,7 @@ class Service:
         start = f"cannot {action} (project {self.project}, region {self.region})"
         try:
             yield
-        except (exceptions.RetryError, *_PASSING) as error:
+        except (exceptions.RetryError, *_TRANSIENT) as error:
             cause = error.cause if isinstance(error, exceptions.RetryError) else error
             raise JobError(
                 f"{start}: Dataflow keeps failing ({cause}). A job that has started goes on. Try again later."
@@ -160,5 +160,5 @@ class Service:
 
 
 def _patience(*also: type[Exception], on_error: Callable[[Exception], None] | None = None) -> dict[str, Any]:
-    retry = Retry(lambda error: isinstance(error, _PASSING + also), on_error=on_error, **RETRY_SECS)
+    retry = Retry(lambda error: isinstance(error, _TRANSIENT + also), on_error=on_error, **RETRY_SECS)
     return {"retry": retry, "timeout": _CALL_SECS}

@@ -5,7 +5,7 @@ import atexit
 import functools
 import os
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,29 +39,55 @@ class Engine:
         self.spec = spec
         self._lock = threading.Lock()
         self._link: _Link | None = None
+        self._users: set[object] = set()
+        self._users_lock = threading.Lock()
 
     @property
     def notes(self) -> tuple[str, ...]:
         return self._link.servers.notes if self._link else ()
 
-    def send(self, calls: Sequence[Call], on_reply: Callable[[int, Reply], None]) -> None:
-        """Sends `calls` in their order, and returns when all have replies.
+    @property
+    def backlog(self) -> int:
+        """How many submitted calls, from all threads, wait for a place among those in flight."""
+        return link.dispatcher.waiting if (link := self._link) else 0
+
+    def submit(self, calls: Sequence[Call], on_reply: Callable[[int, Reply], None]) -> Future[None]:
+        """Queues `calls`, to be sent in their order. The future is done when all have replies.
 
         `on_reply` gets each call's index and reply as it arrives. It runs on the shared loop, so
         it must not block.
         """
-        if not calls:
-            return
         batch = _Batch(calls, on_reply, left=len(calls))
-        _loop().call_soon_threadsafe(self._open().submit, batch)
-        batch.done.result()
+        if calls:
+            _run(self._open().submit(batch))
+        else:
+            batch.done.set_result(None)
+        return batch.done
+
+    def cancel(self, futures: Iterable[Future[None]]) -> None:
+        """Withdraws submitted calls. Once it returns, no more of their replies are handed over."""
+        if (unfinished := {future for future in futures if not future.done()}) and (link := self._link):
+            _run(link.cancel(unfinished))
 
     def send_to_each(self, call: Call) -> list[Reply]:
         """Every replica's reply to one call."""
         return list(_run(self._open().ask_each(call)))
 
+    def acquire(self) -> Callable[[], None]:
+        """Counts the caller as a user until it calls the result. The last user to leave closes the engine."""
+        with self._users_lock:
+            self._users.add(user := object())
+
+        def release() -> None:
+            with self._users_lock:
+                self._users.discard(user)
+                if not self._users:
+                    self.close()
+
+        return release
+
     def close(self) -> None:
-        """Lets go of the servers. A later `send` starts them again."""
+        """Lets go of the servers. A later `submit` starts them again."""
         link, self._link = self._link, None
         if link:
             _run(link.close())
@@ -92,36 +118,46 @@ class _Link:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self._replicas = [Replica(i, servers, self._session, spec.options) for i in range(servers.count)]
-        self._dispatcher: Dispatcher[tuple[_Batch, int]] = Dispatcher(
+        self.dispatcher: Dispatcher[tuple[_Batch, int]] = Dispatcher(
             servers.count,
             spec.options.max_in_flight or servers.max_in_flight,
             text_of=lambda item: item[0].calls[item[1]].body,
         )
         self._closed = False
         self._batches: set[_Batch] = set()
-        self._tasks: set[asyncio.Task[Reply]] = set()
+        self._tasks: dict[asyncio.Task[Reply], _Batch | None] = {}
         self._watchers = [asyncio.create_task(r.watch()) for r in self._replicas if servers.managed]
 
     @classmethod
     async def open(cls, servers: Servers, spec: EngineSpec) -> "_Link":
         return cls(servers, spec)
 
-    def submit(self, batch: _Batch) -> None:
+    async def submit(self, batch: _Batch) -> None:
         self._batches.add(batch)
         if self._closed:
             self._fail(EngineError("The engine was stopped."))
             return
-        self._dispatcher.add((batch, index) for index in range(len(batch.calls)))
+        self.dispatcher.add((batch, index) for index in range(len(batch.calls)))
         self._fill()
+
+    async def cancel(self, futures: set[Future[None]]) -> None:
+        batches = {batch for batch in self._batches if batch.done in futures}
+        self._batches -= batches
+        self.dispatcher.drop_waiting(lambda item: item[0] in batches)
+        for task, batch in self._tasks.items():
+            if batch in batches:
+                task.cancel()
+        for batch in batches:
+            batch.done.cancel()
 
     async def ask_each(self, call: Call) -> list[Reply]:
         tasks = [asyncio.create_task(replica.answer(call)) for replica in self._replicas]
-        self._tasks.update(tasks)
+        self._tasks.update(dict.fromkeys(tasks))
         try:
             return await asyncio.gather(*tasks)
         finally:
-            self._tasks.difference_update(tasks)
             for task in tasks:
+                del self._tasks[task]
                 task.cancel()
 
     async def close(self) -> None:
@@ -133,16 +169,16 @@ class _Link:
         await self._session.close()
 
     def _fill(self) -> None:
-        for replica, (batch, index) in self._dispatcher.take():
+        for replica, (batch, index) in self.dispatcher.take():
             task = asyncio.create_task(self._replicas[replica].answer(batch.calls[index]))
             task.add_done_callback(functools.partial(self._finish, replica, batch, index))
-            self._tasks.add(task)
+            self._tasks[task] = batch
 
     def _finish(self, replica: int, batch: _Batch, index: int, task: asyncio.Task[Reply]) -> None:
-        self._tasks.discard(task)
-        self._dispatcher.finish(replica)
+        del self._tasks[task]
+        self.dispatcher.finish(replica)
         try:
-            if not task.cancelled():
+            if not task.cancelled() and batch in self._batches:
                 batch.on_reply(index, task.result())
                 batch.left -= 1
         except Exception as error:
@@ -155,7 +191,7 @@ class _Link:
 
     def _fail(self, error: Exception) -> None:
         """What stops one request here would stop them all, so every waiting thread hears of it now."""
-        self._dispatcher.drop_waiting()
+        self.dispatcher.drop_waiting(lambda item: True)
         for task in self._tasks:
             task.cancel()
         while self._batches:

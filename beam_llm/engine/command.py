@@ -89,7 +89,7 @@ def serve_command(
     gpus: Sequence[Gpu],
     chosen: Mapping[str, Any],
 ) -> Command:
-    """The command for the model in `folder`. `chosen` are flags that the caller settled."""
+    """The command for the model in `folder`. `chosen` are flags that the caller decided."""
     flags: dict[str, Any] = {
         "host": "127.0.0.1",
         "served-model-name": options.model_name,
@@ -130,7 +130,7 @@ def serve_command(
         **(options.env_vars or {}),
     }
     return Command(
-        arguments=[str(program), "serve", str(folder), *_spell(flags)],
+        arguments=[str(program), "serve", str(folder), *_as_arguments(flags)],
         environments=[{**shared, **devices} for devices in _split_devices(gpus, flags)],
         max_in_flight=2 * int(flags.get("max-num-seqs", 256 if gpus else 32)),
         notes=notes,
@@ -159,7 +159,7 @@ def _split_devices(gpus: Sequence[Gpu], flags: Mapping[str, Any]) -> list[dict[s
     return [{"CUDA_VISIBLE_DEVICES": ",".join(gpu.device for gpu in gpus[i : i + each])} for i in starts]
 
 
-def _spell(flags: Mapping[str, Any]) -> list[str]:
+def _as_arguments(flags: Mapping[str, Any]) -> list[str]:
     """None stands for a flag without a value, as it does in Beam's handlers."""
     words = []
     for name, value in flags.items():

@@ -1,4 +1,4 @@
-"""Reads a failed engine's log for a cause that an option can mend."""
+"""Reads a failed engine's log for a cause that an option can fix."""
 
 import re
 

@@ -27,23 +27,29 @@ class Dispatcher(Generic[T]):
         self._last_sent = [b""] * replicas
         self._overtakes = 0
         self.in_flight = [0] * replicas
+        self.waiting = 0
 
     def add(self, batch: Iterable[T]) -> None:
         if items := deque(batch):
             self._batches.append(items)
+            self.waiting += len(items)
 
     def finish(self, replica: int) -> None:
         self.in_flight[replica] -= 1
 
-    def drop_waiting(self) -> None:
-        self._batches.clear()
-        for lane in self._lanes:
-            lane.clear()
+    def drop_waiting(self, is_dropped: Callable[[T], bool]) -> None:
+        def kept(items: deque[T]) -> deque[T]:
+            return deque(item for item in items if not is_dropped(item))
+
+        self._batches = deque(filter(None, map(kept, self._batches)))
+        self._lanes = list(map(kept, self._lanes))
+        self.waiting = sum(map(len, [*self._batches, *self._lanes]))
 
     def take(self) -> Iterator[tuple[int, T]]:
         """Everything that may be sent now, each with its replica."""
         while (replica := self._next_replica()) is not None:
             self.in_flight[replica] += 1
+            self.waiting -= 1
             item = self._lanes[replica].popleft()
             self._last_sent[replica] = self._text_of(item)
             yield replica, item

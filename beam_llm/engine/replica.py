@@ -13,7 +13,7 @@ import orjson
 from beam_llm.core.errors import EngineError, RowError
 from beam_llm.core.options import EngineOptions
 from beam_llm.engine.servers import Address, Servers
-from beam_llm.engine.wire import Call, Fault, Reply, exchange
+from beam_llm.engine.wire import Call, Reply, RetryableError, exchange
 
 FIRST_BACKOFF_SECS = 0.25
 _MAX_BACKOFF_SECS = 30.0
@@ -46,7 +46,7 @@ class Replica:
         retries = self._options.max_request_retries
         while True:
             suspect, answered = crashes >= _CRASHES_TO_SUSPECT, self._answered
-            async with self._alone() if suspect else self._in_company() as address:
+            async with self._exclusive() if suspect else self._shared() as address:
                 try:
                     return await self._send(call, address)
                 except TimeoutError:
@@ -57,8 +57,8 @@ class Replica:
                     if not self._servers.managed:
                         raise self._gave_up(address, "a request timed out") from None
                     self._servers.restart(self._index, address)
-                    fault, crashed = Fault("the engine hung"), True
-                except Fault as caught:
+                    fault, crashed = RetryableError("the engine hung"), True
+                except RetryableError as caught:
                     fault, crashed = caught, await self._has_crashed(address)
             if crashed:
                 if suspect and not fault.busy:
@@ -91,14 +91,14 @@ class Replica:
                 self._servers.restart(self._index, address)
 
     @asynccontextmanager
-    async def _in_company(self) -> AsyncIterator[Address]:
+    async def _shared(self) -> AsyncIterator[Address]:
         async with self._turn:
             address = await self._servers.address(self._index)
         with self._counted(address):
             yield address
 
     @asynccontextmanager
-    async def _alone(self) -> AsyncIterator[Address]:
+    async def _exclusive(self) -> AsyncIterator[Address]:
         async with self._turn:
             await self._quiet.wait()
             async with self._servers.isolation(self._index):
@@ -137,17 +137,14 @@ class Replica:
 
     async def _is_serving(self, failed: Call, address: Address) -> bool:
         """Whether the server answers anything from now on, if only a trivial request."""
-        prompt = (
-            {"messages": [{"role": "user", "content": "Hi"}]} if failed.api == "chat" else {"prompt": "Hi"}
-        )
-        body = orjson.dumps({**prompt, "model": self._options.model_name, "max_tokens": 1})
+        body = orjson.dumps({**failed.route.probe, "model": self._options.model_name})
         secs = min(_PROBE_SECS, max(failed.timeout or self._options.request_timeout_secs, _MIN_PROBE_SECS))
         answered = self._answered
         async with self._probing:
             if self._answered == answered and not self._servers.is_replaced(self._index, address):
-                with suppress(Fault, TimeoutError):
+                with suppress(RetryableError, TimeoutError):
                     await self._send(
-                        Call(failed.api, body, None, secs, failed.headers, failed.query), address
+                        Call(failed.route, body, None, secs, failed.headers, failed.query), address
                     )
                     return True
         return self._answered > answered

@@ -1,4 +1,4 @@
-"""Which engine a step needs. It is settled at launch and travels in the job graph."""
+"""Which engine a step needs. It is fixed at launch and travels in the job graph."""
 
 import dataclasses
 import functools

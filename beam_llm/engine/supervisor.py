@@ -102,7 +102,7 @@ class Supervisor:
                     self._servers.append(self._start(index))
                 while self._failure is None and _is_held(lease):
                     for index in range(len(self._servers)):
-                        self._failure = self._failure or self._tend(index)
+                        self._failure = self._failure or self._check_replica(index)
                     self._publish()
                     time.sleep(_POLL_SECS)
                 self._stop()
@@ -118,7 +118,7 @@ class Supervisor:
         environment = self._settings["environments"][index]
         return Server(self._settings["arguments"], environment, self._folder / f"vllm-{index}.log")
 
-    def _tend(self, index: int) -> dict[str, str] | None:
+    def _check_replica(self, index: int) -> dict[str, str] | None:
         """Restarts the replica if it needs that. Gives the failure if it cannot go on."""
         server = self._servers[index]
         request = self._folder / f"restart-{server.token}"

@@ -16,18 +16,27 @@ import aiohttp
 import orjson
 
 from beam_llm.core.errors import ConfigurationError, RowError
-from beam_llm.core.request import Api
 from beam_llm.core.stream import Chunk, Transcript
 from beam_llm.engine.servers import refused_key
 from beam_llm.engine.spec import no_chat_template
 
-_PATHS = {"chat": "/chat/completions", "completions": "/completions"}
 _BUSY = (429, 502, 503)
+
+
+@dataclass(frozen=True)
+class Route:
+    """One of a server's APIs."""
+
+    path: str
+    probe: Mapping[str, Any]
+    """The smallest request, without its model. It tells whether a server answers at all."""
+    validate: Callable[[dict[str, Any]], None] = lambda body: None
+    """Raises `RetryableError` unless a reply is well formed."""
 
 
 @dataclass(slots=True)
 class Call:
-    api: Api
+    route: Route
     body: bytes
     """JSON that starts with the prompt, so that bodies share a prefix as far as prompts do."""
     listener: Callable[[Iterator[Chunk]], Any] | None = None
@@ -46,21 +55,23 @@ class Reply:
     """What the listener returned."""
     refused: bool = False
     """Whether the same server would fail the same request again."""
+    text: bytes | None = None
+    """The body as the server sent it, if that was strict JSON."""
 
 
-class Fault(Exception):
-    """A failure that may pass, so that the request is worth sending again."""
+class RetryableError(Exception):
+    """A transient failure, after which the request is worth sending again."""
 
     def __init__(self, what: str, *, busy: bool = False, retry_after: float = 0.0) -> None:
         super().__init__(what)
         self.busy = busy
-        """Whether it says nothing against this very request."""
+        """True if the server is overloaded or unreachable."""
         self.retry_after = retry_after
 
 
 async def exchange(session: aiohttp.ClientSession, base_url: str, model_name: str, call: Call) -> Reply:
-    """Sends `call` once. Raises `Fault`, or `ConfigurationError` if no request could succeed."""
-    url = base_url + _PATHS[call.api]
+    """Sends `call` once. Raises `RetryableError`, or `ConfigurationError` if no request could succeed."""
+    url = base_url + call.route.path
     try:
         async with session.post(
             url, data=call.body, headers=call.headers, params=call.query, allow_redirects=False
@@ -69,20 +80,40 @@ async def exchange(session: aiohttp.ClientSession, base_url: str, model_name: st
                 return _refusal(response, await response.read(), base_url, model_name)
             if call.listener:
                 return await _listen(response, call.listener)
-            body = _parse(await response.read())
+            data = await response.read()
     except aiohttp.ClientError as error:
         unreachable = isinstance(error, aiohttp.ClientConnectorError)
-        raise Fault(f"{type(error).__name__}: {error}", busy=unreachable) from None
+        raise RetryableError(f"{type(error).__name__}: {error}", busy=unreachable) from None
+    try:
+        reply = Reply(orjson.loads(data), text=data)
+    except orjson.JSONDecodeError:
+        reply = Reply(_parse(data))
+    if not isinstance(reply.body, dict):
+        raise RetryableError(f"the reply is not a JSON object: {str(reply.body)[:200]}")
+    call.route.validate(reply.body)
+    return reply
+
+
+def _validate_choices(body: dict[str, Any]) -> None:
     if not body.get("choices"):
-        raise Fault(f"the reply has no choices: {str(body)[:200]}")
+        raise RetryableError(f"the reply has no choices: {str(body)[:200]}")
     for choice in body["choices"]:
         _check_finish(choice.get("finish_reason"))
-    return Reply(body)
+
+
+ROUTES = {
+    "chat": Route(
+        "/chat/completions",
+        {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+        _validate_choices,
+    ),
+    "completions": Route("/completions", {"prompt": "Hi", "max_tokens": 1}, _validate_choices),
+}
 
 
 def _check_finish(reason: str | None) -> None:
     if reason in ("abort", "error"):
-        raise Fault("the server gave up on the request")
+        raise RetryableError("the server gave up on the request")
 
 
 def _parse(data: bytes) -> dict[str, Any]:
@@ -102,7 +133,7 @@ def _refusal(response: aiohttp.ClientResponse, data: bytes, base_url: str, model
     message = str(error.get("message") or error.get("error") or error.get("detail") or response.reason)[:1000]
     if status >= 500 or status in (408, 429):
         wait = _retry_after(response.headers.get("Retry-After", ""))
-        raise Fault(f"HTTP {status}: {message}", busy=status in _BUSY, retry_after=wait)
+        raise RetryableError(f"HTTP {status}: {message}", busy=status in _BUSY, retry_after=wait)
     if status in (401, 403):
         raise refused_key(base_url, status)
     if status in (404, 405) or status < 400:
@@ -156,7 +187,7 @@ async def _listen(response: aiohttp.ClientResponse, listener: Callable[[Iterator
                 break
         else:
             if not finished:
-                raise Fault("the stream ended before the answer did")
+                raise RetryableError("the stream ended before the answer did")
     finally:
         chunks.put(None)
     reply = await asyncio.wrap_future(outcome)
@@ -173,5 +204,5 @@ async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, A
             if line.startswith(b"data:") and payload != b"[DONE]":
                 event = _parse(payload)
                 if "error" in event:
-                    raise Fault(f"the stream broke off: {str(event['error'])[:500]}")
+                    raise RetryableError(f"the stream broke off: {str(event['error'])[:500]}")
                 yield event

@@ -2,18 +2,20 @@
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import apache_beam as beam
 from apache_beam.ml.inference.base import ModelHandler, PredictionResult, RunInference, RunInferenceDLQ
 
 from beam_llm.batching.batches import Batch, timestamp_at
-from beam_llm.batching.config import PrefixBatchingConfig
+from beam_llm.batching.config import PrefixBatchingConfig, as_config
 from beam_llm.batching.transform import BatchByPrefix
 from beam_llm.core.errors import ConfigurationError
-from beam_llm.engine.client import engine_for
-from beam_llm.handlers.base import EngineHandler, Failure
+from beam_llm.handlers.failure import Failure
+from beam_llm.handlers.vllm import EngineHandler
+from beam_llm.inference.send import close_with_pipeline
 
 
 class PrefixAwareRunInference(RunInference):
@@ -36,10 +38,24 @@ class PrefixAwareRunInference(RunInference):
         **kwargs: Any,
     ) -> None:
         super().__init__(model_handler, *args, **kwargs)
-        self._config = prefix_batching_config
+        self._handler = model_handler
+        self._config = None if prefix_batching_config is None else as_config(prefix_batching_config)
+        # By name, for the plain RunInference inside, whatever arguments this Beam has.
+        names = list(inspect.signature(RunInference.__init__).parameters)[2:]
+        self._arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+        self._monitor = self._arguments.pop("monitoring_transform", None)
+        self._dead_letters: dict[str, Any] | None = None
+
+    def with_monitoring_transform(self, monitoring_transform: beam.PTransform) -> Self:
+        self._monitor = monitoring_transform
+        return super().with_monitoring_transform(monitoring_transform)
+
+    def with_exception_handling(self, **settings: Any) -> Self:
+        self._dead_letters = settings
+        return super().with_exception_handling(**settings)
 
     def expand(self, elements: beam.PCollection) -> Any:
-        handler = self._model_handler
+        handler, dead_letters = self._handler, self._dead_letters
         if handler.should_skip_batching():
             raise ConfigurationError(
                 "PrefixAwareRunInference makes the batches, so drop .with_no_batching() from its handler."
@@ -48,44 +64,58 @@ class PrefixAwareRunInference(RunInference):
         ours = [leaf for leaf in leaves if isinstance(leaf, EngineHandler)]
         for leaf in ours:
             leaf.is_ordered = True
+            close_with_pipeline(elements.pipeline, leaf.spec)
 
-        # A copy of ourselves as plain RunInference keeps every argument, whatever this Beam has.
-        infer = RunInference.__new__(RunInference)
-        vars(infer).update(vars(self), _model_handler=_Timed(handler, in_order=len(leaves) == 1))
-        infer._monitoring_transform = None
-        if len(ours) == len(leaves):
-            infer._with_exception_handling, infer._timeout = False, None
-            if self._timeout:  # Beam's own would count the engine's start, and fail whole batches.
-                infer._inference_args = {"timeout": self._timeout, **(self._inference_args or {})}
+        arguments = dict(self._arguments)
+        fails_by_batch = dead_letters is not None and len(ours) < len(leaves)
+        if not fails_by_batch and (timeout := (dead_letters or {}).get("timeout")):
+            # Beam's own would count the engine's start, and fail whole batches.
+            arguments["inference_args"] = {"timeout": timeout, **(arguments.get("inference_args") or {})}
+        infer = RunInference(_Timed(handler, in_order=len(leaves) == 1), **arguments)
 
-        elements, bad_inputs = self._apply_fns(elements, handler.get_preprocess_fns(), "Preprocess")
-        results = elements | BatchByPrefix(self._settings(ours)) | "Infer" >> infer
-        failed = None
-        if infer._with_exception_handling:
-            results, failed = results[0], results[1].failed_inferences
+        elements, bad_inputs = self._apply(elements, handler.get_preprocess_fns(), "Preprocess")
+        batches, failed = elements | BatchByPrefix(self._settings(ours)), None
+        if fails_by_batch:
+            results, letters = batches | "Infer" >> infer.with_exception_handling(**dead_letters or {})
+            failed = letters.failed_inferences
+        else:
+            results = batches | "Infer" >> infer
         results = results | "RestoreTimestamps" >> beam.MapTuple(_at_timestamp)
-        if ours and self._with_exception_handling:
-            results, refused = results | "SplitFailures" >> beam.Map(_raise_failure).with_exception_handling(
-                exc_class=self._exc_class, threshold=self._threshold
-            )
+        if ours and dead_letters is not None:
+            limits = {name: dead_letters[name] for name in ("exc_class", "threshold") if name in dead_letters}
+            split = beam.Map(_raise_failure).with_exception_handling(**limits)
+            results, refused = results | "SplitFailures" >> split
             refused = refused | "AsDeadLetters" >> beam.MapTuple(
                 lambda result, why: ([_example(result)], why)
             )
             failed = refused if failed is None else (failed, refused) | beam.Flatten()
-        if self._monitoring_transform is not None:
-            _ = results | "Monitor" >> self._monitoring_transform
-        results, bad_outputs = self._apply_fns(results, handler.get_postprocess_fns(), "Postprocess")
-        _stop_with_pipeline(elements.pipeline, ours)
-        if self._with_exception_handling:
-            return results, RunInferenceDLQ(failed, bad_inputs, bad_outputs)
-        return results
+        if self._monitor is not None:
+            _ = results | "Monitor" >> self._monitor
+        results, bad_outputs = self._apply(results, handler.get_postprocess_fns(), "Postprocess")
+        return (
+            results if dead_letters is None else (results, RunInferenceDLQ(failed, bad_inputs, bad_outputs))
+        )
+
+    def _apply(
+        self, elements: beam.PCollection, functions: Iterable[Callable[[Any], Any]], stem: str
+    ) -> tuple[beam.PCollection, list[beam.PCollection]]:
+        """The elements after each function in turn, and the dead letters of each."""
+        failed = []
+        for number, function in enumerate(functions):
+            if self._dead_letters is None:
+                elements = elements | f"{stem}-{number}" >> beam.Map(function)
+            else:
+                step = beam.Map(function).with_exception_handling(**self._dead_letters)
+                elements, bad = elements | f"{stem}-{number}" >> step
+                failed.append(bad)
+        return elements, failed
 
     def _settings(self, ours: Sequence[EngineHandler]) -> PrefixBatchingConfig:
         own = ours[0].prefix_batching_config if ours else None
         if own and self._config:
             raise ConfigurationError("The handler has a prefix_batching_config already. Give it once.")
         config = own or self._config or PrefixBatchingConfig()
-        given = dict(self._model_handler.batch_elements_kwargs())
+        given = dict(self._handler.batch_elements_kwargs())
         if "element_size_fn" in given and "max_batch_size" in given:  # Beam then counts it in weight.
             given.setdefault("max_batch_weight", given["max_batch_size"])
         given["batch_size"] = given.get("max_batch_size")
@@ -125,9 +155,13 @@ class _Timed:
 
 def _leaves(handler: ModelHandler) -> list[ModelHandler]:
     """The handlers inside Beam's keyed, preprocessing and postprocessing wrappers."""
-    inner = [getattr(handler, name) for name in ("_base", "_unkeyed") if hasattr(handler, name)]
-    inner += getattr(handler, "_id_to_mh_map", {}).values()
-    return [leaf for each in inner for leaf in _leaves(each)] or [handler]
+    if not any(
+        kind.__module__ == ModelHandler.__module__ for kind in set(type(handler).__mro__) - {ModelHandler}
+    ):
+        return [handler]
+    attributes = vars(handler).values()
+    held = [each for value in attributes for each in (value.values() if isinstance(value, dict) else [value])]
+    return [leaf for each in held if isinstance(each, ModelHandler) for leaf in _leaves(each)] or [handler]
 
 
 def _at_timestamp(micros: int, result: Any) -> Any:
@@ -143,14 +177,3 @@ def _raise_failure(result: Any) -> Any:
 
 def _example(result: Any) -> Any:
     return result.example if isinstance(result, PredictionResult) else (result[0], result[1].example)
-
-
-def _stop_with_pipeline(pipeline: beam.Pipeline, handlers: Iterable[EngineHandler]) -> None:
-    """A local runner's workers are threads of this process, which may live on, as a notebook does.
-
-    `with Pipeline()` keeps an exit stack for the servers that Beam itself starts. Without one, the
-    engine ends with the process.
-    """
-    if exit_stack := getattr(pipeline, "_extra_context", None):
-        for handler in handlers:
-            exit_stack.callback(engine_for(handler.spec).close)

@@ -1,30 +1,30 @@
 """Drop-in replacements for Beam's two vLLM handlers."""
 
-import dataclasses
 import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pydantic
-from apache_beam.ml.inference.base import PredictionResult
+from apache_beam.ml.inference.base import ModelHandler, PredictionResult
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from beam_llm.batching.batches import Batch
-from beam_llm.batching.config import PrefixBatchingConfig
+from beam_llm.batching.config import PrefixBatchingConfig, as_config
 from beam_llm.batching.prompts import prompt_bytes, prompt_of, sort_key
+from beam_llm.core import progress
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.core.options import EngineOptions
-from beam_llm.core.request import Request, flatten_params
-from beam_llm.core.response import Response
+from beam_llm.core.request import STREAM_FIELDS, Api, Request, as_messages, encode, flatten_params, row_params
+from beam_llm.core.response import TOKEN_COUNTS, Response, token_counts
 from beam_llm.core.texts import read_text
-from beam_llm.engine.client import Engine
+from beam_llm.engine.client import Engine, engine_for
 from beam_llm.engine.spec import EngineSpec
-from beam_llm.engine.wire import Call, Reply
-from beam_llm.handlers.base import EngineHandler, Failure, row_params
-from beam_llm.handlers.formatters import load_formatter
+from beam_llm.engine.wire import ROUTES, Call, Reply
+from beam_llm.handlers.failure import Failure
 from beam_llm.handlers.stock import VLLMChatModelHandler, VLLMCompletionsModelHandler
+from beam_llm.tasks.formatters import load_formatter
 
 _LOGGER = logging.getLogger("beam_llm")
 _BATCH_ARGUMENTS = (
@@ -40,7 +40,12 @@ _BATCH_ARGUMENTS = (
 _TRANSPORT_ARGUMENTS = {"timeout": "timeout", "extra_headers": "headers", "extra_query": "query"}
 
 
-class _DropInHandler(EngineHandler):
+class EngineHandler(ModelHandler):
+    """What both handlers do: turn examples into calls, and replies into inferences."""
+
+    api: Api
+    is_ordered = False
+    """Whether `PrefixAwareRunInference` feeds it."""
     _reply_type: Any
     _chat_template_path: str | None = None
     _advised = False
@@ -48,7 +53,7 @@ class _DropInHandler(EngineHandler):
     def _configure(
         self,
         model_name: str,
-        config: PrefixBatchingConfig | None,
+        config: Any,
         formatter: Any,
         arguments: dict[str, Any],
     ) -> dict[str, Any]:
@@ -56,11 +61,13 @@ class _DropInHandler(EngineHandler):
         for name in ("use_dynamo", "dynamo_frontend_kwargs"):
             if arguments.pop(name, None):
                 raise ConfigurationError(f"{name} is not supported. Run Dynamo yourself, and pass endpoint.")
-        if config is not None and not isinstance(config, PrefixBatchingConfig):
-            raise ConfigurationError("prefix_batching_config must be a beam_llm.PrefixBatchingConfig.")
+        if arguments.pop("autoscaling_config", None) is not None:
+            _LOGGER.warning(
+                "autoscaling_config has no effect: this handler publishes no load to the autoscaler."
+            )
         stock = {name: arguments.pop(name) for name in _BATCH_ARGUMENTS if name in arguments}
         self._options = EngineOptions.parse(model_name=model_name, **arguments)
-        self.prefix_batching_config = config
+        self.prefix_batching_config = None if config is None else as_config(config)
         self.formatter = None if formatter is None else load_formatter(formatter)
         return stock
 
@@ -69,14 +76,21 @@ class _DropInHandler(EngineHandler):
         template = self._chat_template_path and read_text(self._chat_template_path, "chat_template_path")
         return EngineSpec.resolve(self._options, self.api, template)
 
+    def load_model(self) -> Engine:
+        return engine_for(self.spec)
+
+    def share_model_across_processes(self) -> bool:
+        """The server is shared through its supervisor, with no proxy between us and it."""
+        return False
+
     def validate_inference_args(self, inference_args: Mapping[str, Any] | None) -> None:
         """Beam calls this as it builds the pipeline, so it is also when the model is pinned."""
         self._split(inference_args)
         _ = self.spec
 
     def batch_elements_kwargs(self) -> Mapping[str, Any]:
-        if self._sorts and not self.is_ordered and not _DropInHandler._advised:
-            _DropInHandler._advised = True
+        if self._sorts and not self.is_ordered and not EngineHandler._advised:
+            EngineHandler._advised = True
             _LOGGER.warning(
                 "RunInference orders prompts within each batch only. To compute each shared prefix "
                 "once, use beam_llm.PrefixAwareRunInference in its place."
@@ -93,17 +107,39 @@ class _DropInHandler(EngineHandler):
         calls: dict[int, Call] = {}
         replies: dict[int, Reply] = {}
         for index in order:
-            request = batch[index] if isinstance(batch[index], Request) else Request(batch[index])
             try:
-                fields = {**shared, **row_params(request.params, self.api)}
-                calls[index] = dataclasses.replace(
-                    self.make_call(request.prompt, fields, batch[index]), **transport
-                )
+                calls[index] = self._call(batch[index], shared, transport)
             except RowError as error:
                 replies[index] = Reply(error=error)
+        sent = list(calls)
         # Under a keyed handler of several models, `model` is a proxy to another process.
-        replies.update(zip(calls, self.send(self.load_model(), list(calls.values())), strict=True))
+        engine = engine_for(self.spec)
+        engine.submit(list(calls.values()), lambda at, reply: replies.update({sent[at]: reply})).result()
+        usages = zip(*(token_counts(replies[index].body or {}) for index in sent), strict=True)
+        tokens = {
+            name: sum(filter(None, numbers)) for name, numbers in zip(TOKEN_COUNTS, usages, strict=False)
+        }
+        progress.count({"requests": len(sent), **tokens})
         return [PredictionResult(x, self._inference(x, replies[i])) for i, x in enumerate(batch)]
+
+    def _call(self, example: Any, shared: Mapping[str, Any], transport: Mapping[str, Any]) -> Call:
+        """Raises `RowError`."""
+        request = example if isinstance(example, Request) else Request(example)
+        fields, prompt = {**shared, **row_params(request.params, self.api)}, request.prompt
+        if self.api == "chat":
+            if (messages := as_messages(prompt)) is None:
+                raise RowError("invalid_input", f"expected a list of messages, not {_describe(prompt)}.")
+            body: dict[str, Any] = {"messages": messages}
+        elif isinstance(prompt, str) or _is_token_list(prompt):
+            body = {"prompt": prompt}
+        else:
+            raise RowError("invalid_input", f"expected text, not {_describe(prompt)}.")
+        body.update(fields, model=self.spec.options.model_name)
+        listener = None
+        if self.formatter and self.formatter.stream:
+            body.update(STREAM_FIELDS)
+            listener = functools.partial(self.formatter.apply, example)
+        return Call(ROUTES[self.api], encode(body), listener, **transport)
 
     @property
     def _sorts(self) -> bool:
@@ -132,7 +168,7 @@ class _DropInHandler(EngineHandler):
             return Failure(error, response)
 
 
-class CompletionsModelHandler(_DropInHandler, VLLMCompletionsModelHandler):
+class CompletionsModelHandler(EngineHandler, VLLMCompletionsModelHandler):
     """Completes text. Examples are strings or `Request`s.
 
     A result's `inference` is the OpenAI client's `Completion`, what the formatter returned, or a
@@ -163,7 +199,7 @@ class CompletionsModelHandler(_DropInHandler, VLLMCompletionsModelHandler):
         VLLMCompletionsModelHandler.__init__(self, model_name, **stock)
 
 
-class ChatModelHandler(_DropInHandler, VLLMChatModelHandler):
+class ChatModelHandler(EngineHandler, VLLMChatModelHandler):
     """Answers conversations: lists of `OpenAIChatMessage`s or dicts, or `Request`s that hold one.
 
     A result's `inference` is the OpenAI client's `ChatCompletion`, what the formatter returned, or
@@ -187,3 +223,11 @@ class ChatModelHandler(_DropInHandler, VLLMChatModelHandler):
         kwargs["vllm_server_kwargs"] = vllm_server_kwargs or None
         stock = self._configure(model_name, prefix_batching_config, output_formatter, kwargs)
         VLLMChatModelHandler.__init__(self, model_name, chat_template_path, **stock)
+
+
+def _is_token_list(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and all(isinstance(token, int) for token in prompt)
+
+
+def _describe(value: Any) -> str:
+    return "None" if value is None else f"this {type(value).__name__}"

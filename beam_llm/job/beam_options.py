@@ -6,26 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from apache_beam.io.filesystems import FileSystems
-from apache_beam.options import pipeline_options as beam_options
 from apache_beam.options.pipeline_options import PipelineOptions
 
+from beam_llm.core.beam_internals import options_parser
 from beam_llm.core.errors import ConfigurationError, did_you_mean
 
-# Batches overlap only across threads, and the engine idles whenever no batch has requests left.
-LOCAL_THREADS = 16
 
-
-class _Parser(beam_options._BeamArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigurationError(message)
+def _refuse(message: str) -> NoReturn:
+    raise ConfigurationError(message)
 
 
 @functools.cache
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(add_help=False, allow_abbrev=False, conflict_handler="resolve")
-    for group in PipelineOptions.__subclasses__():
-        group._add_argparse_args(parser)
-    return parser
+    return options_parser(on_error=_refuse)
 
 
 def beam_option_names() -> set[str]:
@@ -77,5 +70,5 @@ def local_options(given: Mapping[str, Any]) -> dict[str, Any]:
         raise ConfigurationError(
             "direct_running_mode=multi_threading can lose rows. Leave it out: the default overlaps work too."
         )
-    threads = 2 if given.get("direct_running_mode") == "multi_processing" else LOCAL_THREADS
-    return {"direct_num_workers": threads, **given, "runner": "FnApiRunner"}
+    processes = {"direct_num_workers": 2} if given.get("direct_running_mode") == "multi_processing" else {}
+    return {**processes, **given, "runner": "FnApiRunner"}

@@ -15,21 +15,21 @@ from urllib.parse import urlsplit
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.options.pipeline_options_validator import PipelineOptionsValidator
 from apache_beam.runners.dataflow import DataflowRunner
-from apache_beam.runners.dataflow.internal.apiclient import DataflowJobAlreadyExistsError
 
 from beam_llm.connectors.bigquery import is_bigquery
 from beam_llm.connectors.locations import DELTA
 from beam_llm.connectors.pubsub_names import is_pubsub
 from beam_llm.core import storage
+from beam_llm.core.beam_internals import job_exists_error
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.options import ModelOptions
 from beam_llm.dataflow.service import Service
 from beam_llm.dataflow.workers import worker_options
 from beam_llm.job.dataflow_run import CONFIG, FOLDER_OPTION, REPORT, DataflowRun
 from beam_llm.job.handle import InferenceRun
-from beam_llm.job.remote import BeamRun, prepare_submission
+from beam_llm.job.remote import BeamRun
 from beam_llm.job.spec import JobSpec
-from beam_llm.job.streaming import is_stream
+from beam_llm.job.submit import Submission
 from beam_llm.models import ResolvedModel, resolve_model
 
 _IMAGE_OPTIONS = ("sdk_container_image", "worker_harness_container_image")
@@ -67,13 +67,13 @@ def submit_to_dataflow(
     options |= {"runner": spec.runner, "region": service.region, FOLDER_OPTION: folder}
     _validate(options)
 
-    config, send = prepare_submission(spec, options, f"{folder}/{REPORT}")
-    config |= {**fleet, "pipeline_options": derived}
+    submission = Submission.prepare(spec, options, f"{folder}/{REPORT}")
+    config = {**submission.config, **fleet, "pipeline_options": derived}
     write_to_folder(f"{folder}/{CONFIG}", json.dumps(config))
     try:
         with service.explained("submit the job"):
-            return send(), options, config
-    except (DataflowJobAlreadyExistsError, OSError) as error:  # The second, from staging the graph.
+            return submission.submit(), options, config
+    except (job_exists_error(), OSError) as error:  # The second, from staging the graph.
         raise ConfigurationError(f"cannot submit the job: {error}") from None
 
 
@@ -106,7 +106,7 @@ def check_job(spec: JobSpec, beam_options: Mapping[str, Any]) -> None:
         raise ConfigurationError(
             f"env_vars: {name} would be stored in the job, for any viewer to read. Use hf_token_secret."
         )
-    if is_stream(spec) and spec.flex_start:
+    if spec.is_stream and spec.flex_start:
         raise ConfigurationError("flex_start is for batch jobs. Leave it out, or use a reservation.")
     worker_options(spec, spec, None, beam_options)
 

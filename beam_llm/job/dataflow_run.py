@@ -11,10 +11,10 @@ from typing import Any, Self
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError, JobError
 from beam_llm.core.paths import cache_home
-from beam_llm.core.progress import Progress
+from beam_llm.core.progress import METRICS_NAMESPACE, Progress
 from beam_llm.dataflow.service import Service
 from beam_llm.job.handle import ENDED, InferenceRun
-from beam_llm.job.remote import METRICS_NAMESPACE, progress_of
+from beam_llm.job.remote import progress_of
 
 FOLDER_OPTION = "beam_llm_run_folder"
 """The job carries this among its options. It names the folder that holds the next two."""

@@ -55,12 +55,16 @@ class InferenceRun(abc.ABC):
     def get_result(self, polling_interval: float | None = None) -> dict[str, Any]:
         """Waits for the job, and gives its report. Raises with the job's own messages unless it is DONE."""
         while not self.is_complete():
-            time.sleep(polling_interval or self._polling_interval)
+            self._pause(polling_interval or self._polling_interval)
         report = self.report()
         if report["status"] == "DONE":
             return report
         kind = ConfigurationError if report.get("error_kind") == "configuration" else JobError
         raise kind(report.get("error") or f"The job was {report['status'].lower()}.")
+
+    def _pause(self, secs: float) -> None:
+        """Waits that long, or until the job ends if that can be seen sooner."""
+        time.sleep(secs)
 
     def __repr__(self) -> str:
         return f"<InferenceRun {self.job_id}>"

@@ -1,4 +1,4 @@
-"""A local job, in a child process: the local runner blocks, cannot be cancelled, and is noisy.
+"""A local batch job. It runs on a thread of the caller's process, or if it must outlive that, in its own.
 
 All that is known of a run is in its folder, so any process can follow it or cancel it.
 """
@@ -11,54 +11,64 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from beam_llm.core import progress, storage
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.locks import is_locked
 from beam_llm.core.paths import cache_home
+from beam_llm.job.execute import SPILL_FOLDER, execute
 from beam_llm.job.handle import InferenceRun
+from beam_llm.job.spec import JobSpec
 
 PREFIX = "local-"
 _KEPT_SECS = 14 * 24 * 3600
 _CANCEL_SECS = 60
 # The child imports what this process would, and not whatever lies in the working folder.
-_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from beam_llm.job.child import main; main(sys.argv[1])"
+_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from beam_llm.job.execute import main; main(sys.argv[1])"
+
+
+def launch_local(spec: JobSpec, beam_options: Mapping[str, Any], detach: bool) -> "LocalRun":
+    """Unless it is detached, the job ends with this process."""
+    _forget_old_runs()
+    run = LocalRun(f"{PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+    run.folder.mkdir(mode=0o700, parents=True)
+    (run.folder / "log").touch()
+    fcntl.flock(alive := (run.folder / "alive").open("a"), fcntl.LOCK_EX)
+    try:
+        # Beam's worker processes can only be ended together with the process that started them.
+        if detach or beam_options.get("direct_running_mode") == "multi_processing":
+            run._spawn(alive)
+        from beam_llm.job.beam_options import local_options
+        from beam_llm.job.submit import Submission
+
+        report = str(run.folder / "report.json")
+        run._start(
+            Submission.prepare(spec, local_options(beam_options), report, str(run.folder)), alive, detach
+        )
+    except BaseException:
+        run._abandon()
+        alive.close()
+        raise
+    return run
 
 
 class LocalRun(InferenceRun):
     _polling_interval = 0.05
 
-    def __init__(self, job_id: str, process: "subprocess.Popen[bytes] | None" = None) -> None:
+    def __init__(self, job_id: str) -> None:
         self.job_id = job_id
         self.folder = _runs() / job_id
         self.url = (self.folder / "log").as_uri()
-        self._process = process
-        self._launch: dict[str, Any] = {}
         self.config = {}
-
-    @classmethod
-    def spawn(cls) -> Self:
-        """Starts the child, which loads Beam while the caller makes its checks, then waits for `start`."""
-        _forget_old_runs()
-        job_id = f"{PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-        folder = _runs() / job_id
-        folder.mkdir(mode=0o700, parents=True)
-        with (folder / "alive").open("a") as alive, (folder / "log").open("wb") as log:
-            fcntl.flock(alive, fcntl.LOCK_EX)
-            process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, folder, *(path or os.getcwd() for path in sys.path)],
-                env={**os.environ, progress.FOLDER_VARIABLE: str(folder), "PYTHONUNBUFFERED": "1"},
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                pass_fds=[alive.fileno()],
-                start_new_session=True,  # Ctrl-C reaches the launcher alone, which then cancels in order.
-            )
-        return cls(job_id, process)
+        self._launch: dict[str, Any] = {}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._thread: threading.Thread | None = None
 
     @classmethod
     def attach(cls, job_id: str) -> Self:
@@ -70,25 +80,6 @@ class LocalRun(InferenceRun):
         run.config = run._launch["config"]
         return run
 
-    def start(self, work: bytes, config: dict[str, Any], server_key: str, *, detach: bool) -> None:
-        """Hands over the pickled job. Unless it is detached, the child ends if this process does."""
-        assert self._process and self._process.stdin
-        self.config = config
-        self._launch = {"pid": self._process.pid, "server_key": server_key, "config": config}
-        storage.write(str(self.folder / "launch.json"), json.dumps(self._launch).encode())
-        with suppress(BrokenPipeError):  # The report then says that it died.
-            self._process.stdin.write(work)
-            self._process.stdin.flush()
-            if detach:
-                self._process.stdin.close()
-
-    def abandon(self) -> None:
-        """Ends a child that was never started."""
-        assert self._process
-        self._process.kill()
-        self._process.communicate()
-        shutil.rmtree(self.folder, ignore_errors=True)
-
     @property
     def status(self) -> str:
         if is_locked(self.folder / "alive"):
@@ -97,8 +88,9 @@ class LocalRun(InferenceRun):
             from beam_llm.engine.managed import wait_for_stop
 
             self._process = None
+            process.wait()
             with suppress(BrokenPipeError):
-                process.communicate()
+                process.stdin.close()  # type: ignore[union-attr]
             wait_for_stop(self._launch["server_key"])  # In case the child was killed.
         return str(self.report()["status"])
 
@@ -113,13 +105,70 @@ class LocalRun(InferenceRun):
         return {"status": "FAILED", "error": f"{error}\n{tail}".strip(), "job_id": self.job_id}
 
     def cancel(self) -> None:
-        for kill in (signal.SIGTERM, signal.SIGKILL):
-            if not self.is_complete():
+        if self.is_complete():
+            return
+        (self.folder / progress.CANCEL_FILE).touch()
+        for is_last_resort in (False, True):
+            if is_last_resort and not self.is_complete() and self._launch.get("has_own_process", True):
                 with suppress(ProcessLookupError):
-                    os.kill(self._launch["pid"], kill)
+                    os.kill(self._launch["pid"], signal.SIGKILL)
             deadline = time.monotonic() + _CANCEL_SECS
             while not self.is_complete() and time.monotonic() < deadline:
-                time.sleep(self._polling_interval)
+                self._pause(self._polling_interval)
+
+    def _pause(self, secs: float) -> None:
+        if self._thread:
+            self._thread.join(secs)
+        else:
+            time.sleep(secs)
+
+    def _spawn(self, alive: IO[str]) -> None:
+        """Starts the job's process, which loads Beam while the caller makes its checks."""
+        with (self.folder / "log").open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _MAIN, self.folder, *(path or os.getcwd() for path in sys.path)],
+                env={**os.environ, "PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                pass_fds=[alive.fileno()],
+                start_new_session=True,  # Ctrl-C reaches the launcher alone, which then cancels in order.
+            )
+
+    def _start(self, submission: Any, alive: IO[str], detach: bool) -> None:
+        def run() -> None:
+            with alive:
+                execute(submission, self.folder)
+
+        self.config = submission.config
+        self._launch = {
+            "pid": self._process.pid if self._process else os.getpid(),
+            "has_own_process": self._process is not None,
+            "server_key": submission.job.workload.tasks[0].engine.server_key,
+            "config": self.config,
+        }
+        storage.write(str(self.folder / "launch.json"), json.dumps(self._launch).encode())
+        if self._process is None:
+            self._thread = threading.Thread(target=run, daemon=True)
+            self._thread.start()
+            return
+        import cloudpickle
+
+        alive.close()
+        submission.job.commit.monitor.close()
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # The report then says that it died.
+            self._process.stdin.write(cloudpickle.dumps((submission, detach)))
+            self._process.stdin.flush()
+            if detach:
+                self._process.stdin.close()
+
+    def _abandon(self) -> None:
+        """Forgets a job that was never started."""
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _runs() -> Path:
@@ -129,5 +178,6 @@ def _runs() -> Path:
 def _forget_old_runs() -> None:
     for log in _runs().glob(f"{PREFIX}*/log"):
         with suppress(OSError):
-            if time.time() - log.stat().st_mtime > _KEPT_SECS and not is_locked(log.with_name("alive")):
-                shutil.rmtree(log.parent)
+            if not is_locked(log.with_name("alive")):
+                is_old = time.time() - log.stat().st_mtime > _KEPT_SECS
+                shutil.rmtree(log.parent if is_old else log.with_name(SPILL_FOLDER))

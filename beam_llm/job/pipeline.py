@@ -1,92 +1,103 @@
-"""A job as a Beam graph: read, answer, stage, and one step that commits."""
+"""A batch job as a Beam graph. `build` is a row's whole way, from the input to the commit."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.metrics import Metrics
-from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.pvalue import AsIter, TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 
+from beam_llm.connectors.base import Source
 from beam_llm.core import progress
-from beam_llm.generate.steps import AnswerRows
-from beam_llm.handlers.base import METRICS_NAMESPACE
-from beam_llm.job.finish import finish, finish_committed
-from beam_llm.job.fit import Fitter
-from beam_llm.job.launch import Ending, Job
+from beam_llm.inference.packing import Packer
+from beam_llm.inference.send import Send
+from beam_llm.inference.shuffle import ShuffleByRange
+from beam_llm.inference.workload import Workload
+from beam_llm.job.commit import CommitContext, finish, finish_committed
 from beam_llm.job.tally import Tally
+from beam_llm.job.validate import SinkValidator
 
 
-def submit(job: Job, options: Mapping[str, Any], runner: Any = None) -> Any:
-    """Beam's result. A local runner gives it only when the job has ended."""
-    pipeline = beam.Pipeline(runner, PipelineOptions([], **options))
-    build(pipeline, job)
-    return pipeline.run()
+@dataclass(frozen=True)
+class BatchJob:
+    source: Source
+    limit: int | None
+    workload: Workload
+    commit: CommitContext
+    packer: Packer
+    threads: int | None
+    """Those of a local run."""
 
+    def build(self, pipeline: beam.Pipeline) -> None:
+        workload, context = self.workload, self.commit
+        once = pipeline | "Once" >> beam.Impulse()
+        if context.is_committed:
+            _ = once | "Commit" >> beam.Map(lambda _: finish_committed(context))
+            return
+        validator = SinkValidator(context.sink, context.write, workload)
 
-def build(pipeline: beam.Pipeline, job: Job) -> None:
-    ending = job.ending
-    once = pipeline | "Once" >> beam.Impulse()
-    if ending.is_committed:
-        _ = once | "Commit" >> beam.Map(lambda _: finish_committed(ending))
-        return
-    fitter = Fitter(ending.sink, ending.write, job.task.output)
-    read = (
-        pipeline
-        | "Read" >> job.source.read(job.limit)
-        | "NoteRead" >> beam.ParDo(_NoteRead(fitter)).with_outputs("counts", main="rows")
-    )
-    fitted = (
-        read.rows
-        | "Answer" >> AnswerRows(job.task, ending.checkpoint)
-        | "Fit" >> beam.ParDo(_Fit(fitter)).with_outputs("tallies", main="results")
-    )
-    staged = fitted.results | "Stage" >> ending.sink.stage(ending.write)
-    _ = once | "Commit" >> beam.Map(
-        _commit, ending, AsIter(read.counts), AsIter(fitted.tallies), AsIter(staged)
-    )
-
-
-def _commit(
-    _: bytes, ending: Ending, counts: Iterable[Any], tallies: Iterable[Any], staged: Iterable[Any]
-) -> None:
-    total = Tally()
-    for tally in tallies:
-        total.merge(tally)
-    finish(ending, sum(counts), total, list(staged))
+        # The source gives Arrow blocks. Each row gets an id, and a request from each task.
+        encoded = (
+            pipeline
+            | "Read" >> self.source.read(self.limit, parallel=self.threads != 1)
+            | "Encode"
+            >> beam.ParDo(_Encode(validator, context.monitor)).with_outputs("counts", main="blocks")
+        )
+        answered = (
+            encoded.blocks
+            # Rows move once, to a range of the prefix order. Replies from the checkpoint join them there.
+            | "Shuffle" >> ShuffleByRange(workload, context.checkpoint, self.packer)
+            # Each range is deduplicated, sorted and sent. Replies are checkpointed, then become columns.
+            | "Send" >> beam.ParDo(Send(workload, context.checkpoint, context.monitor))
+            | "Validate" >> beam.ParDo(_Validate(validator)).with_outputs("tallies", main="blocks")
+        )
+        # Staged rows are durable but invisible. One step checks that all are there, and commits them.
+        staged = answered.blocks | "Stage" >> context.sink.stage(context.write)
+        _ = once | "Commit" >> beam.Map(
+            _commit, context, AsIter(encoded.counts), AsIter(answered.tallies), AsIter(staged)
+        )
 
 
 # These two count by bundle. A runner keeps a bundle's outputs together or not at all, so the sums are exact.
-class _NoteRead(beam.DoFn):
-    def __init__(self, fitter: Fitter) -> None:
-        self._fitter = fitter
-        self._metric = Metrics.counter(METRICS_NAMESPACE, "rows_read")
+class _Encode(beam.DoFn):
+    def __init__(self, validator: SinkValidator, monitor: progress.Monitor) -> None:
+        self._validator, self._monitor = validator, monitor
 
     def start_bundle(self) -> None:
         self._count = 0
 
-    def process(self, row: Any) -> Iterator[Any]:
-        self._count += 1
-        self._metric.inc()
-        progress.add(rows_read=1)
-        yield self._fitter.screen(row)
+    def process(self, block: Any) -> Iterator[Any]:
+        self._monitor.raise_if_cancelled()
+        self._count += len(block)
+        self._monitor.add(counts := {"rows_read": len(block)})
+        progress.count(counts)
+        yield self._validator.workload.encode(self._validator.validate_input(block))
 
     def finish_bundle(self) -> Iterator[Any]:
         yield TaggedOutput("counts", GlobalWindows.windowed_value(self._count))
 
 
-class _Fit(beam.DoFn):
-    def __init__(self, fitter: Fitter) -> None:
-        self._fitter = fitter
+class _Validate(beam.DoFn):
+    def __init__(self, validator: SinkValidator) -> None:
+        self._validator = validator
 
     def start_bundle(self) -> None:
         self._tally = Tally()
 
-    def process(self, result: Any) -> Iterator[Any]:
-        fitted = self._fitter.fit(result)
-        self._tally.add(fitted, self._fitter.output.name)
-        yield fitted
+    def process(self, answered: Any) -> Iterator[Any]:
+        block = self._validator.validate_output(answered.rows)
+        self._tally.add(answered._replace(rows=block), self._validator.answer_columns)
+        yield block
 
     def finish_bundle(self) -> Iterator[Any]:
         yield TaggedOutput("tallies", GlobalWindows.windowed_value(self._tally))
+
+
+def _commit(
+    _: bytes, context: CommitContext, counts: Iterable[Any], tallies: Iterable[Any], staged: Iterable[Any]
+) -> None:
+    total = Tally()
+    for tally in tallies:
+        total.merge(tally)
+    finish(context, sum(counts), total, list(staged))

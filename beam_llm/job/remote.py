@@ -4,24 +4,21 @@ import json
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from apache_beam.metrics import MetricsFilter
 from apache_beam.runners import create_runner
-from apache_beam.runners.portability.portable_runner import PipelineResult as PortableResult
 
 from beam_llm.core import storage
+from beam_llm.core.beam_internals import forget_metrics
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.paths import cache_home
-from beam_llm.core.progress import Progress
-from beam_llm.handlers.base import METRICS_NAMESPACE
+from beam_llm.core.progress import METRICS_NAMESPACE, Progress
 from beam_llm.job.handle import InferenceRun
-from beam_llm.job.launch import prepare_job
-from beam_llm.job.pipeline import submit
 from beam_llm.job.spec import JobSpec
-from beam_llm.job.streaming import is_stream, submit_stream
+from beam_llm.job.submit import Submission
 
 
 def launch_on_beam(spec: JobSpec, beam_options: Mapping[str, Any]) -> InferenceRun:
@@ -32,19 +29,9 @@ def launch_on_beam(spec: JobSpec, beam_options: Mapping[str, Any]) -> InferenceR
         raise ConfigurationError(f"runner: {error}") from None
     shared = storage.absolute(beam_options.get("temp_location") or str(cache_home()))
     report_path = f"{shared}/beam-llm-reports/{uuid.uuid4().hex}.json"
-    config, send = prepare_submission(spec, {**beam_options, "runner": spec.runner}, report_path)
+    submission = Submission.prepare(spec, {**beam_options, "runner": spec.runner}, report_path)
     job_id = beam_options.get("job_name") or f"beam-llm-{uuid.uuid4().hex[:12]}"
-    return BeamRun(send(), job_id, config, None if is_stream(spec) else report_path)
-
-
-def prepare_submission(
-    spec: JobSpec, options: Mapping[str, Any], report_path: str
-) -> tuple[dict[str, Any], Callable[[], Any]]:
-    """The run's configuration, and a function that submits the job and gives Beam's result."""
-    if is_stream(spec):
-        return spec.printable(), lambda: submit_stream(spec, options)
-    job = prepare_job(spec, options, report_path)
-    return {**spec.printable(), "checkpoint_path": job.ending.checkpoint.root}, lambda: submit(job, options)
+    return BeamRun(submission.submit(), job_id, submission.config, report_path)
 
 
 def progress_of(counters: Counter[str]) -> Progress:
@@ -79,8 +66,7 @@ class BeamRun(InferenceRun):
 
     def progress(self) -> Progress:
         counters: Counter[str] = Counter()
-        if isinstance(self._result, PortableResult):
-            self._result._metrics = None  # Or it gives its first answer for ever.
+        forget_metrics(self._result)
         with suppress(Exception):  # Not every runner has metrics while a job runs.
             found = self._result.metrics().query(MetricsFilter().with_namespace(METRICS_NAMESPACE))
             for counter in found["counters"]:

@@ -14,7 +14,7 @@ from beam_llm.core.paths import cache_home
 def default_checkpoint(temp_location: str | None, *names: Any) -> str:
     """A folder for the input, model and output that `names` stand for.
 
-    Other options are left out, so that a run whose options were mended still finds its answers.
+    Other options are left out, so that a run whose options were fixed still finds its answers.
     """
     parent = f"{storage.absolute(temp_location)}/beam-llm-checkpoints" if temp_location else None
     return f"{parent or cache_home() / 'checkpoints'}/{_digest(names)}"

@@ -5,9 +5,8 @@ from typing import Any
 
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.job.handle import InferenceRun
-from beam_llm.job.local import PREFIX, LocalRun
+from beam_llm.job.local import PREFIX, LocalRun, launch_local
 from beam_llm.job.spec import JobSpec
-from beam_llm.job.streaming import is_stream
 
 _LOGGER = logging.getLogger("beam_llm")
 
@@ -65,7 +64,7 @@ def parse_job(options: dict[str, Any], pipeline_options: Any) -> tuple[JobSpec, 
 
 def launch(spec: JobSpec, beam_options: dict[str, Any], *, detach: bool) -> InferenceRun:
     """Checks the job and starts it. A local one ends with this process unless it is detached."""
-    # Each way is imported when it is taken, since a local job's child loads Beam meanwhile.
+    # Each runner's module is imported only when it is used, since they are slow to load.
     if spec.template:
         from beam_llm.job.template import launch_template
 
@@ -74,8 +73,8 @@ def launch(spec: JobSpec, beam_options: dict[str, Any], *, detach: bool) -> Infe
         from beam_llm.job.dataflow import launch_on_dataflow
 
         run = launch_on_dataflow(spec, beam_options)
-    elif spec.is_local and not is_stream(spec):
-        run = _launch_local(spec, beam_options, detach)
+    elif spec.is_local and not spec.is_stream:
+        run = launch_local(spec, beam_options, detach)
     else:
         from beam_llm.job.remote import launch_on_beam
 
@@ -96,23 +95,3 @@ def attach(job_id: str, beam_options: dict[str, Any]) -> InferenceRun:
     from beam_llm.job.dataflow_run import DataflowRun
 
     return DataflowRun.attach(job_id, beam_options)
-
-
-def _launch_local(spec: JobSpec, beam_options: dict[str, Any], detach: bool) -> InferenceRun:
-    run = LocalRun.spawn()
-    try:
-        from apache_beam.internal.cloudpickle import cloudpickle
-
-        from beam_llm.job.beam_options import local_options
-        from beam_llm.job.launch import prepare_job
-
-        options = local_options(beam_options)
-        job = prepare_job(spec, options, str(run.folder / "report.json"))
-        config = {**spec.printable(), "checkpoint_path": job.ending.checkpoint.root}
-        run.start(
-            cloudpickle.dumps((job, options, detach)), config, job.task.engine.server_key, detach=detach
-        )
-    except BaseException:
-        run.abandon()
-        raise
-    return run

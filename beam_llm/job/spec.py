@@ -9,7 +9,7 @@ from beam_llm.connectors.pubsub_names import is_pubsub
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.options import InputOptions, Location, Names, Options, option
 from beam_llm.dataflow.options import GPU_OPTIONS, DataflowOptions
-from beam_llm.generate.spec import GenerateSpec
+from beam_llm.tasks.spec import GenerateSpec
 
 _LOCAL_RUNNERS = ("direct", "fnapi")
 LAUNCH_OPTIONS = ("runner", "wait", "template")
@@ -48,7 +48,7 @@ class JobSpec(DataflowOptions, JobOptions, GenerateSpec, InputOptions):
         self.at_most_one("input_source", "input_query")
         if not self.given("input_source", "input_query"):
             raise ConfigurationError("input_source: is required, unless there is an input_query")
-        if not is_pubsub(self.input_source):
+        if not self.is_stream:
             self.refuse("window_secs", because="in a batch job, which commits once")
         if not self.is_on_dataflow:
             self.refuse(*DataflowOptions.model_fields, because='unless runner is "DataflowRunner"')
@@ -57,6 +57,10 @@ class JobSpec(DataflowOptions, JobOptions, GenerateSpec, InputOptions):
         if self.flex_start and self.reservation:
             raise ConfigurationError("flex_start and reservation exclude each other. Give one of them.")
         return self
+
+    @property
+    def is_stream(self) -> bool:
+        return is_pubsub(self.input_source)
 
     @property
     def is_local(self) -> bool:

@@ -1,12 +1,13 @@
 """The counts behind a job's report and its error gate."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from beam_llm.generate.work import Result
+from beam_llm.core.response import TOKEN_COUNTS
+from beam_llm.inference.sender import Answered
 
-_TOKENS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _FEW_ERRORS = 10
 _FEW_ERRORS_SHARE = 0.05
 
@@ -18,18 +19,17 @@ class Tally:
     examples: dict[str, str] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
 
-    def add(self, result: Result, output_column: str) -> None:
-        self.counts["rows"] += 1
-        self.counts[result.origin] += 1
-        self.notes.update(result.notes)
-        if result.error:
-            self.errors[result.error.code] += 1
-            self.examples.setdefault(result.error.code, result.error.message)
-        elif result.values[f"{output_column}_finish_reason"] == "length":
-            self.counts["cut_off"] += 1
-        if result.origin == "sent":
-            for name in _TOKENS:
-                self.counts[name] += result.values[f"{output_column}_{name}"] or 0
+    def add(self, answered: Answered, answer_columns: Sequence[str]) -> None:
+        rows = answered.rows
+        self.counts.update(answered.counts, rows=len(rows))
+        self.notes.update(answered.notes)
+        for error in filter(None, rows.errors):
+            self.errors[error.code] += 1
+            self.examples.setdefault(error.code, error.message)
+        reasons = zip(*(rows.column(f"{name}_finish_reason") for name in answer_columns), strict=True)
+        self.counts["cut_off"] += sum(
+            "length" in each and not e for each, e in zip(reasons, rows.errors, strict=True)
+        )
 
     def merge(self, other: "Tally") -> None:
         self.counts.update(other.counts)
@@ -54,11 +54,11 @@ class Tally:
             "errors": {
                 code: {"count": n, "example": self.examples[code]} for code, n in self.errors.most_common()
             },
-            "requests": counts["sent"],
-            "duplicate_rows": counts["duplicate"],
-            "reused_rows": counts["reused"],
+            "requests": counts["requests"],
+            "duplicate_rows": counts["rows_duplicate"],
+            "reused_rows": counts["rows_reused"],
             "cut_off_rows": counts["cut_off"],
-            **{name: counts[name] for name in _TOKENS},
+            **{name: counts[name] for name in TOKEN_COUNTS},
             "cached_share": round(counts["cached_tokens"] / max(counts["prompt_tokens"], 1), 4),
             "notes": sorted(self.notes),
         }

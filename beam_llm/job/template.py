@@ -12,7 +12,6 @@ from beam_llm.job.dataflow import check_job, new_folder, new_job_name, write_to_
 from beam_llm.job.dataflow_run import FOLDER_OPTION, DataflowRun
 from beam_llm.job.handle import InferenceRun
 from beam_llm.job.spec import LAUNCH_OPTIONS, JobSpec
-from beam_llm.job.streaming import is_stream
 
 
 def launch_template(path: str, spec: JobSpec, beam_options: Mapping[str, Any]) -> InferenceRun:
@@ -20,8 +19,8 @@ def launch_template(path: str, spec: JobSpec, beam_options: Mapping[str, Any]) -
     service = Service.of(beam_options)
     service.sign_in()
     template = read_template(path)
-    if template.metadata.streaming != is_stream(spec):
-        needed = "streaming" if is_stream(spec) else "batch"
+    if template.metadata.streaming != spec.is_stream:
+        needed = "streaming" if spec.is_stream else "batch"
         raise ConfigurationError(f"template: this input needs a {needed} template, and {path} is not one.")
     options = {name: getattr(spec, name) for name in spec.given(*JobSpec.model_fields)}
     options = {name: value for name, value in options.items() if name not in LAUNCH_OPTIONS}

@@ -34,10 +34,10 @@ class ModelFile:
     version: str | None = None
 
 
-class Source:
+class ModelStore:
     """Where files are read from. It travels in the job graph, so it holds no client and no secret.
 
-    Methods raise `ConfigurationError` for what trying again cannot mend. Anything else is retried.
+    Methods raise `ConfigurationError` for what trying again cannot fix. Anything else is retried.
     """
 
     def on_disk(self, file: ModelFile) -> Iterable[Path]:
@@ -49,7 +49,7 @@ class Source:
         return False
 
 
-class SlicedSource(Source, abc.ABC):
+class SlicedStore(ModelStore, abc.ABC):
     """A source that can start a read anywhere in a file."""
 
     @abc.abstractmethod
@@ -57,7 +57,7 @@ class SlicedSource(Source, abc.ABC):
         """Hands the bytes from `start` up to `end` to `write`, a block at a time."""
 
 
-class WholeFileSource(Source, abc.ABC):
+class WholeFileSource(ModelStore, abc.ABC):
     """A source whose client only saves whole files."""
 
     @abc.abstractmethod
@@ -83,7 +83,7 @@ class ResolvedModel:
     identity: str
     config: dict[str, Any] = field(repr=False, hash=False)
     chat_template: str | None = field(repr=False)
-    source: Source = field(repr=False)
+    source: ModelStore = field(repr=False)
     files: tuple[ModelFile, ...] = field(repr=False)
     is_local: bool = False
     prompt_template: str | None = None

@@ -124,7 +124,7 @@ class _Entry:
                 return False
             if touched:
                 _note(self._receipt, self._describe(self.folder))
-        except FileNotFoundError:  # Another process found the same damage, and is mending it.
+        except FileNotFoundError:  # Another process found the same damage, and is fixing it.
             return False
         return True
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from beam_llm.core.errors import ConfigurationError
-from beam_llm.models.base import ModelFile, ResolvedModel, Source, digest
+from beam_llm.models.base import ModelFile, ModelStore, ResolvedModel, digest
 from beam_llm.models.transfer import read_small
 
 CONFIG = "config.json"
@@ -42,7 +42,7 @@ def is_safe_name(name: str) -> bool:
 
 def inspect_model(
     name: str,
-    source: Source,
+    source: ModelStore,
     listing: Iterable[ModelFile],
     *,
     identity: str,
@@ -99,7 +99,7 @@ def _some(names: Sequence[str]) -> str:
 
 class _Folder:
     def __init__(
-        self, name: str, source: Source, files: Mapping[str, ModelFile], nearby: Sequence[Path]
+        self, name: str, source: ModelStore, files: Mapping[str, ModelFile], nearby: Sequence[Path]
     ) -> None:
         self.files = files
         self._name = name

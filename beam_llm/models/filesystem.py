@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from apache_beam.io.filesystem import BeamIOError, CompressionTypes
 from apache_beam.io.filesystems import FileSystems
-from apache_beam.options.pipeline_options import PipelineOptions
 
+from beam_llm.core.beam_internals import ensure_file_system_options
 from beam_llm.core.errors import ConfigurationError
-from beam_llm.models.base import BLOCK_BYTES, ModelFile, SlicedSource, Write, describe_error
+from beam_llm.models.base import BLOCK_BYTES, ModelFile, SlicedStore, Write, describe_error
 
 
 @dataclass(frozen=True)
-class BeamFolder(SlicedSource):
+class BeamFolder(SlicedStore):
     url: str
 
     def listing(self) -> list[ModelFile]:
@@ -38,8 +38,7 @@ class BeamFolder(SlicedSource):
             raise ConfigurationError(f"{path} was replaced after the job was launched.")
 
     def _match(self, pattern: str) -> list[ModelFile]:
-        if FileSystems._pipeline_options is None:  # Outside a pipeline. S3 and Azure fail with none at all.
-            FileSystems.set_options(PipelineOptions([]))
+        ensure_file_system_options()
         files = []
         for found in FileSystems.match([f"{self.url}/{pattern}"])[0].metadata_list:
             name = found.path.removeprefix(f"{self.url}/")

@@ -16,7 +16,7 @@ from google.cloud.storage import Blob, Bucket, Client
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, EngineError
-from beam_llm.models.base import ModelFile, SlicedSource, Write, describe_error
+from beam_llm.models.base import ModelFile, SlicedStore, Write, describe_error
 
 # The client holds one chunk in memory for each upload. Its own default is 100 MB.
 _UPLOAD_CHUNK_BYTES = 16 << 20
@@ -24,7 +24,7 @@ _LIST_RETRY = DEFAULT_RETRY.with_timeout(30)
 
 
 @dataclass(frozen=True)
-class BucketFolder(SlicedSource):
+class BucketFolder(SlicedStore):
     """Credentials are those of the machine that reads."""
 
     bucket: str

@@ -23,7 +23,7 @@ from beam_llm.models.base import (
     BLOCK_BYTES,
     ModelFile,
     ResolvedModel,
-    SlicedSource,
+    SlicedStore,
     Write,
     describe_error,
     without_secrets,
@@ -51,7 +51,7 @@ logging.getLogger("httpx2").addFilter(_hide_signatures)
 
 
 @dataclass(frozen=True)
-class HubCommit(SlicedSource):
+class HubCommit(SlicedStore):
     """The machine that reads finds the token: in `token_secret`, or else in its environment."""
 
     repo: str

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from beam_llm.core.errors import ConfigurationError
-from beam_llm.models.base import BLOCK_BYTES, ModelFile, SlicedSource, Write
+from beam_llm.models.base import BLOCK_BYTES, ModelFile, SlicedStore, Write
 
 # Deep enough for a registry's `components/tokenizer/additional_chat_templates`, and shallow enough
 # that naming a home folder by mistake fails quickly.
@@ -14,7 +14,7 @@ _MAX_DEPTH = 3
 
 
 @dataclass(frozen=True)
-class LocalFolder(SlicedSource):
+class LocalFolder(SlicedStore):
     """Files are pinned by size and time of change: hashing the weights would slow every launch."""
 
     path: str

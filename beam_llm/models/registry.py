@@ -20,7 +20,7 @@ from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, EngineError, did_you_mean
 from beam_llm.core.options import ModelOptions
-from beam_llm.models.base import ModelFile, ResolvedModel, Source, WholeFileSource, describe_error
+from beam_llm.models.base import ModelFile, ModelStore, ResolvedModel, WholeFileSource, describe_error
 from beam_llm.models.contents import CONFIG, inspect_model, is_safe_name
 from beam_llm.models.local import LocalFolder
 from beam_llm.models.mlmodel import to_jinja, to_json_schema
@@ -146,7 +146,7 @@ def _latest(client: mlflow.MlflowClient, name: str) -> str:
     return str(max(numbers))
 
 
-def _open(version: ModelVersion) -> tuple[Source, list[ModelFile]]:
+def _open(version: ModelVersion) -> tuple[ModelStore, list[ModelFile]]:
     """Reads the files where they are stored if it can, so that workers need no way to the registry."""
     uri = f"models:/{version.name}/{version.version}"
     repository = get_artifact_repository(uri)
@@ -174,7 +174,7 @@ def _holds_no_secret(uri: str) -> bool:
     return not set(uri) & {"@", "?"}
 
 
-def _read_mlmodel(source: Source, listing: Sequence[ModelFile]) -> dict[str, Any]:
+def _read_mlmodel(source: ModelStore, listing: Sequence[ModelFile]) -> dict[str, Any]:
     if not (file := next((file for file in listing if file.name == "MLmodel"), None)):
         return {}
     try:

@@ -9,7 +9,7 @@ _TIMEOUT_SECS = 60
 
 @functools.cache
 def read_token(secret: str) -> str:
-    """Errors that may pass are let through, for the caller to retry."""
+    """Transient errors are let through, for the caller to retry."""
     from google.api_core import exceptions
     from google.auth.exceptions import DefaultCredentialsError, RefreshError
     from google.cloud.secretmanager import SecretManagerServiceClient

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from beam_llm.core.errors import BeamLLMError, EngineError
-from beam_llm.models.base import ModelFile, SlicedSource, Source, WholeFileSource, describe_error
+from beam_llm.models.base import ModelFile, ModelStore, SlicedStore, WholeFileSource, describe_error
 from beam_llm.models.checksums import is_intact
 
 _LOG = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ class Workers:
 
 
 def download(
-    source: Source, files: Sequence[ModelFile], folder: Path, scratch: Path, workers: Workers
+    source: ModelStore, files: Sequence[ModelFile], folder: Path, scratch: Path, workers: Workers
 ) -> None:
     """Each file appears in `folder` only once it is whole and verified. A corrupt one gets a second try."""
     for _ in range(2):
@@ -79,7 +79,7 @@ def launch_pauses() -> Sequence[float]:
     return RETRY_PAUSES_SECS[:3]
 
 
-def read_small(source: Source, file: ModelFile, nearby: Sequence[Path] = ()) -> bytes:
+def read_small(source: ModelStore, file: ModelFile, nearby: Sequence[Path] = ()) -> bytes:
     """The verified contents of a file such as `config.json`."""
     for path in (*(folder / file.name for folder in nearby), *source.on_disk(file)):
         if is_intact(path, file):
@@ -101,7 +101,7 @@ class _Copy:
 
     def __init__(
         self,
-        source: Source,
+        source: ModelStore,
         file: ModelFile,
         scratch: Path,
         stopped: threading.Event,
@@ -120,7 +120,7 @@ class _Copy:
     def tasks(self, folder: Path, workers: Workers) -> list[Callable[[], None]]:
         """At most a slice for each worker, since the Hub's rate limit counts requests."""
         size = self.file.size
-        count = min(workers.count, size // MIN_SLICE_BYTES) if isinstance(self._source, SlicedSource) else 1
+        count = min(workers.count, size // MIN_SLICE_BYTES) if isinstance(self._source, SlicedStore) else 1
         self._slices_left = count = max(count, 1)
         return [
             partial(self._run_slice, size * i // count, size * (i + 1) // count, folder, workers)
@@ -149,7 +149,7 @@ class _Copy:
                         self._source.save(self.file, self.path)
                         advance(end)
                         return
-                    assert isinstance(self._source, SlicedSource)
+                    assert isinstance(self._source, SlicedStore)
                     self._source.read(self.file, position, end, write)
                     if position < end:
                         raise ConnectionError("the answer ended early")

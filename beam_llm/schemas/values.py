@@ -217,7 +217,7 @@ def _float(value: Any, arrow_type: pa.DataType) -> float:
 
 def _decimal(value: Any, arrow_type: pa.DataType) -> decimal.Decimal:
     if isinstance(_require(value, int | float | str | decimal.Decimal, but_not=bool), str):
-        _spelt(value, _DECIMAL, "12.50")
+        _matching(value, _DECIMAL, "12.50")
     number = decimal.Decimal(str(value))
     context = decimal.Context(prec=arrow_type.precision, traps=[])
     fitted = number.quantize(decimal.Decimal(f"1e{-arrow_type.scale}"), context=context)
@@ -226,7 +226,7 @@ def _decimal(value: Any, arrow_type: pa.DataType) -> decimal.Decimal:
     return fitted
 
 
-def _spelt(text: str, pattern: str, example: str) -> str:
+def _matching(text: str, pattern: str, example: str) -> str:
     if not re.fullmatch(pattern, text):
         raise ValueError(f"expected the form {example}")
     return text.upper()
@@ -234,13 +234,13 @@ def _spelt(text: str, pattern: str, example: str) -> str:
 
 def _date(value: Any, arrow_type: pa.DataType) -> datetime.date:
     if isinstance(value, str):
-        return datetime.date.fromisoformat(_spelt(value, _DATE, "2024-12-31"))
+        return datetime.date.fromisoformat(_matching(value, _DATE, "2024-12-31"))
     return _require(value, datetime.date, but_not=datetime.datetime)
 
 
 def _time(value: Any, arrow_type: pa.DataType) -> datetime.time:
     if isinstance(value, str):
-        value = datetime.time.fromisoformat(_spelt(value, _CLOCK, "23:59:59.999999"))
+        value = datetime.time.fromisoformat(_matching(value, _CLOCK, "23:59:59.999999"))
     if _require(value, datetime.time).tzinfo is not None:
         raise ValueError("the column has no time zone")
     return value
@@ -248,7 +248,9 @@ def _time(value: Any, arrow_type: pa.DataType) -> datetime.time:
 
 def _timestamp(value: Any, arrow_type: pa.DataType) -> datetime.datetime:
     if isinstance(value, str):
-        value = datetime.datetime.fromisoformat(_spelt(value, f"{_DATE}[Tt ]{_CLOCK}", "2024-12-31T23:59:59"))
+        value = datetime.datetime.fromisoformat(
+            _matching(value, f"{_DATE}[Tt ]{_CLOCK}", "2024-12-31T23:59:59")
+        )
     if getattr(_require(value, datetime.datetime), "nanosecond", 0):
         raise ValueError("it is finer than a microsecond")
     if (value.utcoffset() is None) != (arrow_type.tz is None):

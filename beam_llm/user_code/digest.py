@@ -14,12 +14,14 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from beam_llm.user_code.modules import Source, is_user_file, is_user_module, nested_code, plain_name
+from beam_llm.user_code.modules import ModuleSource, is_user_file, is_user_module, nested_code, plain_name
 
 _TELLING_ATTRIBUTES = ("__annotations__", "__pydantic_fields__", "_member_map_")
+# Digests are in checkpoints' fingerprints, so a module of ours keeps the name that they have for it.
+_STORED_NAMES = {"beam_llm.tasks.formatters": "beam_llm.handlers.formatters"}
 
 
-def digest(function: Callable[..., Any], sources: Mapping[str, Source]) -> str:
+def digest(function: Callable[..., Any], sources: Mapping[str, ModuleSource]) -> str:
     """Covers the code and values that `function` reaches, and the modules that it imports as it runs."""
     imported = {name: ast.dump(ast.parse(sources[name].text)) for name in sorted(sources)}
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
@@ -80,7 +82,8 @@ class _Walk:
                 used.append(cell.cell_contents)
         if not (is_user_file(code.co_filename) or self._is_own(function.__globals__.get("__name__"))):
             # A library's decorator holds the user's function in its closure.
-            yield from (function.__globals__.get("__name__"), code.co_qualname, used)
+            module = function.__globals__.get("__name__", "")
+            yield from (_STORED_NAMES.get(module, module or None), code.co_qualname, used)
             return
         names = sorted({name for block in nested_code(code) for name in block.co_names})
         used += [function.__globals__[name] for name in names if name in function.__globals__]

@@ -13,7 +13,7 @@ from typing import Any
 from beam_llm.core.errors import ConfigurationError, did_you_mean
 from beam_llm.user_code.modules import (
     FindSource,
-    Source,
+    ModuleSource,
     UserModules,
     find_in_folder,
     find_on_path,
@@ -56,7 +56,7 @@ def load_file(path: str) -> ModuleType:
     name = file_name.removesuffix(".py")
     if not name.isidentifier() or _is_reserved(name):
         name = "user_file"
-    return _run(path, UserModules(_beside(folder, {name: Source(path, text)})).load, name)
+    return _run(path, UserModules(_beside(folder, {name: ModuleSource(path, text)})).load, name)
 
 
 def _load_module(name: str) -> ModuleType:
@@ -76,7 +76,7 @@ def _is_reserved(top: str) -> bool:
     return top in sys.stdlib_module_names or top in ("beam_llm", "__main__")
 
 
-def _beside(folder: str, known: dict[str, Source]) -> FindSource:
+def _beside(folder: str, known: dict[str, ModuleSource]) -> FindSource:
     """Finds modules as a script in `folder` would: there first, then among the user's on the path."""
 
     @functools.cache
@@ -86,7 +86,7 @@ def _beside(folder: str, known: dict[str, Source]) -> FindSource:
         return source is not None and (source.path.endswith(".py") or not _is_importable(top))
 
     @functools.cache
-    def find(name: str) -> Source | None:
+    def find(name: str) -> ModuleSource | None:
         if name in known:
             return known[name]
         parts = name.split(".")

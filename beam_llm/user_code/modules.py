@@ -22,7 +22,7 @@ _LIBRARY_PATHS = (sysconfig.get_path("stdlib") + os.sep, _THIS_PACKAGE, "<frozen
 
 
 @dataclass(frozen=True)
-class Source:
+class ModuleSource:
     """A module's text. A folder with no `__init__.py` is a package whose text is empty."""
 
     path: str
@@ -33,7 +33,7 @@ class Source:
         return compile(self.text, self.path, "exec", dont_inherit=True)
 
 
-FindSource = Callable[[str], Source | None]
+FindSource = Callable[[str], ModuleSource | None]
 
 
 def is_user_file(path: str) -> bool:
@@ -145,7 +145,7 @@ def imported_names(code: CodeType, package: str | None) -> Iterator[str]:
             yield from (f"{name}.{member}".lstrip(".") for member in members.argval or ())
 
 
-def find_on_path(name: str) -> Source | None:
+def find_on_path(name: str) -> ModuleSource | None:
     """The source of a user's module that `import` would find. Runs none of its code."""
     top, *rest = name.split(".")
     try:
@@ -166,19 +166,19 @@ def _stem(path: str) -> str:
     return os.path.basename(path).removesuffix(".py")
 
 
-def find_in_folder(folder: str, parts: Sequence[str]) -> Source | None:
+def find_in_folder(folder: str, parts: Sequence[str]) -> ModuleSource | None:
     """The source of the module whose dotted name is `parts`, in a local or `gs://` folder."""
     stem = "/".join([folder, *parts])
     for path, is_package in ((f"{stem}/__init__.py", True), (f"{stem}.py", False)):
         if (text := read_file(path)) is not None:
-            return Source(path, text, is_package)
+            return ModuleSource(path, text, is_package)
     if "://" in folder:
         from apache_beam.io.filesystems import FileSystems
 
         is_folder = bool(FileSystems.match([f"{stem}/*.py"], [1])[0].metadata_list)
     else:
         is_folder = os.path.isdir(stem)
-    return Source(stem, b"", is_package=True) if is_folder else None
+    return ModuleSource(stem, b"", is_package=True) if is_folder else None
 
 
 def read_file(path: str) -> bytes | None:

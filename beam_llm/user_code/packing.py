@@ -14,7 +14,7 @@ from pydantic_core import SchemaSerializer, SchemaValidator
 
 from beam_llm.user_code.modules import (
     FindSource,
-    Source,
+    ModuleSource,
     UserModules,
     find_on_path,
     imported_names,
@@ -29,7 +29,7 @@ _MODULE_MACHINERY = ("__builtins__", "__loader__", "__path__", "__spec__")
 _REGISTRY_LOCK = threading.RLock()
 
 
-def pack(function: Callable[..., Any]) -> tuple[bytes, dict[str, Source]]:
+def pack(function: Callable[..., Any]) -> tuple[bytes, dict[str, ModuleSource]]:
     """A pickle of `function`, and the sources that must go with it.
 
     By value comes first, since it keeps what the launcher has computed or read from files. If
@@ -78,10 +78,10 @@ def _finder(namespace: dict[str, Any]) -> FindSource:
 class _Pickler(cloudpickle.Pickler):
     def __init__(self) -> None:
         self._file = io.BytesIO()
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, ModuleSource] = {}
         super().__init__(self._file)
 
-    def pack(self, value: Any) -> tuple[bytes, dict[str, Source]]:
+    def pack(self, value: Any) -> tuple[bytes, dict[str, ModuleSource]]:
         self.dump(value)
         return self._file.getvalue(), self.sources
 

@@ -10,19 +10,19 @@ from typing import Any
 
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.user_code.digest import digest
-from beam_llm.user_code.modules import Source, UserModules, plain_name
+from beam_llm.user_code.modules import ModuleSource, UserModules, plain_name
 
 _LIVE: dict[str, "Portable"] = {}
 _LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Parcel:
+class SerializedFunction:
     """A function packed for travel."""
 
     name: str
     pickled: bytes
-    sources: dict[str, Source]
+    sources: dict[str, ModuleSource]
     """The user's modules that it may import when it runs."""
     token: str
 
@@ -30,7 +30,7 @@ class Parcel:
 class Portable:
     """Calls a function, and pickles as plain bytes. Made by `portable`."""
 
-    def __init__(self, parcel: Parcel, function: Callable[..., Any] | None = None) -> None:
+    def __init__(self, parcel: SerializedFunction, function: Callable[..., Any] | None = None) -> None:
         self._parcel = parcel
         self._function = function
         _LIVE[parcel.token] = self
@@ -74,16 +74,16 @@ def portable(function: Callable[..., Any]) -> Portable:
             f"{name} cannot be sent to the workers: {plain_name(str(error))}. "
             "Make locks, clients and open files inside the function, or move it to a module of its own."
         ) from error
-    return Portable(Parcel(name, pickled, sources, uuid.uuid4().hex), function)
+    return Portable(SerializedFunction(name, pickled, sources, uuid.uuid4().hex), function)
 
 
-def _receive(parcel: Parcel) -> Portable:
+def _receive(parcel: SerializedFunction) -> Portable:
     """One copy for each process: unpacking a class again would overwrite the one that is in use."""
     with _LOCK:
         return _LIVE.get(parcel.token) or Portable(parcel)
 
 
-def _unpack(parcel: Parcel) -> Callable[..., Any]:
+def _unpack(parcel: SerializedFunction) -> Callable[..., Any]:
     modules = UserModules(parcel.sources.get)
 
     class Unpickler(pickle.Unpickler):

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -24,6 +25,8 @@ ARMS = {
     "keyed": "ours.keyed_job",
     "limit": "limit.sliding_window",
 }
+# The same job twice, with one checkpoint.
+_RESUME_ARMS = {"first-run": "ours.checkpointed_job", "rerun": "ours.checkpointed_job"}
 PEERS = ("ray", "daft")
 _NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "DAFT_ANALYTICS_ENABLED": "0", "DO_NOT_TRACK": "1"}
 
@@ -34,23 +37,39 @@ def run_arm(arm, input_path, model_name, urls):
         output, figures = Path(folder, "out.jsonl"), Path(folder, "figures.json")
         arguments = json.dumps([arm, str(figures), str(input_path), str(output), model_name, urls])
         code = "import sys, benchmarks.arms as arms; arms.main(sys.argv[1])"
-        done = subprocess.run(
-            [PEERS_PYTHON if arm in PEERS else sys.executable, "-c", code, arguments],
-            cwd=ROOT,
-            env={**os.environ, **_NO_TELEMETRY, "BEAM_LLM_HOME": folder},
-            capture_output=True,
-            text=True,
-        )
-        if done.returncode:
-            raise RuntimeError(f"The arm {arm} failed:\n{done.stderr[-3000:]}")
+        with Path(folder, "log").open("w+") as log:
+            process = subprocess.Popen(
+                [PEERS_PYTHON if arm in PEERS else sys.executable, "-c", code, arguments],
+                cwd=ROOT,
+                env={**os.environ, **_NO_TELEMETRY, "BEAM_LLM_HOME": folder},
+                stdout=log,
+                stderr=log,
+            )
+            together = _watch_memory(process)
+        if process.returncode:
+            raise RuntimeError(f"The arm {arm} failed:\n{Path(folder, 'log').read_text()[-3000:]}")
         if _prompts(output) != _prompts(input_path):
             raise RuntimeError(f"The arm {arm} lost or repeated rows.")
-        return json.loads(figures.read_text())
+        seconds, own_peak = json.loads(figures.read_text())
+        return seconds, max(own_peak, together)
+
+
+def _watch_memory(process):
+    """Waits for the process. Gives the most that it and all of its children were seen to hold together."""
+    import psutil  # The peers' environment lacks it.
+
+    peak = 0
+    while process.poll() is None:
+        with suppress(psutil.Error, subprocess.TimeoutExpired):
+            family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+            peak = max(peak, sum(member.memory_info().rss for member in family))
+            process.wait(0.5)
+    return peak
 
 
 def main(arguments):
     arm, figures, *task = json.loads(arguments)
-    module, _, name = ARMS[arm].partition(".")
+    module, _, name = (ARMS | _RESUME_ARMS)[arm].partition(".")
     loaded = importlib.import_module(f"{__name__}.{module}")
     getattr(loaded, "set_up", lambda: None)()
     started = time.perf_counter()

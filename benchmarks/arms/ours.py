@@ -1,29 +1,26 @@
-"""The whole job that `beam-llm run` runs, with its checks, join, checkpoint and commit."""
+"""The whole job that users run, with its checks, checkpoint and commit."""
 
-import json
 from pathlib import Path
 
-from beam_llm.job.beam_options import local_options
-from beam_llm.job.launch import prepare_job
-from beam_llm.job.local_runner import run_here
-from beam_llm.job.spec import JobSpec
+import beam_llm
+
+
+def set_up():
+    import beam_llm.connectors.files
+    import beam_llm.job.prepare
+    import beam_llm.job.run
+    import beam_llm.tasks.generate  # noqa: F401
 
 
 def job(input_path, output_path, model_name, urls, **more):
-    spec = JobSpec.parse(
-        input_source=input_path,
-        output_table=output_path,
-        model_name=model_name,
-        endpoint=urls,
-        api="completions",
-        params_column="params",
-        max_error_rate=0,
-        **more,
-    )
-    options, report = local_options({}), Path(output_path).with_name("report.json")
-    run_here(prepare_job(spec, options, str(report)), options)
-    assert json.loads(report.read_text())["status"] == "DONE"
+    options = {"endpoint": urls, "api": "completions", "params_column": "params", "max_error_rate": 0}
+    beam_llm.run_inference(input_path, model_name, output_path, **options, **more)
 
 
 def keyed_job(*task):
     job(*task, prefix_batching="keyed")
+
+
+def checkpointed_job(input_path, *task):
+    """Keeps its checkpoint beside the input, so that the next run on that input sends nothing."""
+    job(input_path, *task, checkpoint_path=Path(input_path).with_suffix(".checkpoint"))

@@ -10,7 +10,6 @@ from apache_beam.transforms.window import FixedWindows, Sessions, TimestampedVal
 
 from beam_llm import BatchByPrefix, ConfigurationError, PrefixBatchingConfig
 from beam_llm.batching.ordered import expected_threads
-from beam_llm.job.local_runner import LocalRunner
 from tests.support.pipelines import collect, collect_stream, local_pipeline
 
 STRATEGIES = ["ordered", "keyed", "off"]
@@ -70,7 +69,7 @@ def test_prompts_with_one_prefix_are_neighbours(strategy):
 
 
 def test_there_is_a_range_for_each_thread_of_a_local_job():
-    assert expected_threads(local_pipeline(workers=5, runner=LocalRunner([]))) == 5
+    assert expected_threads(local_pipeline(workers=5)) == 5
 
 
 def test_conversations_are_ordered_by_all_of_their_messages():

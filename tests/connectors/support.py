@@ -6,6 +6,7 @@ import uuid
 import apache_beam as beam
 
 from beam_llm.connectors.base import Write
+from beam_llm.core.block import Block
 from beam_llm.core.row import Row
 from tests.support.pipelines import collect
 
@@ -19,11 +20,16 @@ def as_on_a_worker(connector):
 
 
 def stage(sink, write, rows, **options):
-    return collect(lambda p: p | beam.Create([Row(values) for values in rows]) | sink.stage(write), **options)
+    blocks = [Block.from_rows([Row(values)], write.schema) for values in rows]
+    return collect(lambda p: p | beam.Create(blocks) | sink.stage(write), **options)
+
+
+def rows_in(blocks):
+    return [row for block in blocks for row in block.rows()]
 
 
 def read(source, limit=None):
-    return by_id(row.values for row in collect(lambda p: p | as_on_a_worker(source).read(limit)))
+    return by_id(row.values for row in rows_in(collect(lambda p: p | as_on_a_worker(source).read(limit))))
 
 
 def by_id(rows):

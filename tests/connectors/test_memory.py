@@ -9,6 +9,7 @@ import pytest
 from beam_llm.connectors.memory import MemorySource
 from beam_llm.core.arrow import to_batch
 from beam_llm.core.errors import ConfigurationError
+from tests.connectors.support import rows_in
 from tests.core.test_arrow import ROWS, SCHEMA
 from tests.support.pipelines import collect
 
@@ -21,7 +22,7 @@ class SparkLike:
 
 
 def read(source, limit=None):
-    return [row.values for row in collect(lambda p: p | source.read(limit), workers=2)]
+    return [row.values for row in rows_in(collect(lambda p: p | source.read(limit), workers=2))]
 
 
 @pytest.mark.parametrize(

@@ -96,10 +96,11 @@ def sources(request, tmp_path):
     return {"memory": MemorySource, "parquet": parquet, "delta": delta, "bigquery": bigquery}
 
 
-def fitted(row, sink, write):
-    assert row.error is None
-    assert sink.fit(row.values, write) == {}
-    return row
+def fitted(block, sink, write):
+    for row in block.rows():
+        assert row.error is None
+        assert sink.fit(dict(row.values), write) == {}
+    return block
 
 
 def copy(source, *sinks):

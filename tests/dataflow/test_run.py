@@ -13,10 +13,11 @@ from beam_llm import ConfigurationError, JobError
 from beam_llm.cli.main import main
 from beam_llm.core import storage
 from beam_llm.dataflow import service
-from beam_llm.job import pipeline, remote
+from beam_llm.job import pipeline
+from beam_llm.job.commit import write_report
 from beam_llm.job.dataflow_run import FOLDER_OPTION
-from beam_llm.job.finish import write_report
 from beam_llm.job.run import attach
+from beam_llm.job.submit import Submission
 from beam_llm.job.tally import Tally
 from tests.dataflow.server import JOB_ID, REGION
 from tests.support.google import PROJECT
@@ -43,9 +44,9 @@ def run(dataflow, where):
 @pytest.fixture
 def commit(monkeypatch):
     """Writes the launched job's report where its last step would."""
-    jobs, submit = [], remote.submit
-    monkeypatch.setattr(remote, "submit", lambda job, options: jobs.append(job) or submit(job, options))
-    return lambda: write_report(jobs[0].ending, "DONE", {**Tally().summary(), "rows": 3})
+    jobs, submit = [], Submission.submit
+    monkeypatch.setattr(Submission, "submit", lambda self: jobs.append(self.job) or submit(self))
+    return lambda: write_report(jobs[0].commit, "DONE", {**Tally().summary(), "rows": 3})
 
 
 def test_a_job_is_launched_and_followed_to_its_report(cloud, dataflow, commit):

@@ -4,7 +4,7 @@ from beam_llm.core.options import EngineOptions
 from beam_llm.core.response import Response
 from beam_llm.engine.client import engine_for
 from beam_llm.engine.spec import EngineSpec
-from beam_llm.engine.wire import Call
+from beam_llm.engine.wire import ROUTES, Call
 from tests.support.stand_in import MODEL, answer_to
 
 
@@ -18,10 +18,10 @@ def outcomes(engine, prompts, timeout=None):
     """For each prompt, "ok" if it got its own answer, or else its error's code."""
     model, replies = engine.spec.options.model_name, {}
     calls = [
-        Call("completions", json.dumps({"prompt": text, "model": model}).encode(), timeout=timeout)
+        Call(ROUTES["completions"], json.dumps({"prompt": text, "model": model}).encode(), timeout=timeout)
         for text in prompts
     ]
-    engine.send(calls, replies.__setitem__)
+    engine.submit(calls, replies.__setitem__).result()
 
     def outcome(prompt, reply):
         return reply.error.code if reply.error else Response(reply.body).text == answer_to(prompt) and "ok"

@@ -8,15 +8,14 @@ import pyarrow as pa
 import pytest
 
 from beam_llm.core.errors import ConfigurationError, EngineError, RowError
-from beam_llm.core.formatter import Formatter
 from beam_llm.core.response import Response
 from beam_llm.core.stream import Chunk
-from beam_llm.handlers.formatters import load_formatter, output_formatter
+from beam_llm.tasks.formatters import load_formatter, output_formatter
 
 LOGPROBS = {"tokens": ["yes"], "token_logprobs": [math.log(0.5)]}
 RESPONSE = Response({"choices": [{"text": "yes", "logprobs": LOGPROBS}]})
 FILE = """
-from beam_llm.handlers.formatters import output_formatter
+from beam_llm.tasks.formatters import output_formatter
 
 @output_formatter(schema="bigint")
 def length(row, response):
@@ -42,7 +41,7 @@ def failure(formatter, response=RESPONSE):
 
 def test_a_decorated_function_is_a_formatter_and_stays_a_function():
     formatter = pickle.loads(pickle.dumps(load_formatter(with_confidence)))
-    assert isinstance(formatter, Formatter) and not formatter.stream
+    assert not formatter.stream
     assert formatter.arrow_type == pa.struct([("label", pa.string()), ("confidence", pa.float64())])
     assert (
         formatter.apply({}, RESPONSE) == with_confidence({}, RESPONSE) == {"label": "yes", "confidence": 0.5}

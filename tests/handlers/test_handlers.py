@@ -18,7 +18,7 @@ from beam_llm import (
     PrefixBatchingConfig,
     Request,
 )
-from beam_llm.handlers.vllm import _DropInHandler
+from beam_llm.handlers.vllm import EngineHandler
 from tests.support.pipelines import collect
 from tests.support.stand_in import MODEL, answer_to, error
 
@@ -88,7 +88,7 @@ def test_elements_are_ordered_after_preprocessing(server):
 
 
 def test_plain_run_inference_sorts_each_batch_and_says_once_how_to_do_better(server, caplog, monkeypatch):
-    monkeypatch.setattr(_DropInHandler, "_advised", False)
+    monkeypatch.setattr(EngineHandler, "_advised", False)
     handler = completions(server, max_in_flight=1, min_batch_size=20, max_batch_size=20)
     with caplog.at_level(logging.WARNING, "beam_llm"):
         infer(INTERLEAVED, RunInference(handler))

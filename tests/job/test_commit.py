@@ -1,12 +1,11 @@
 """Each kind of destination changes all at once, once for each run, or not at all."""
 
-import apache_beam as beam
 import pyarrow.parquet as pq
 import pytest
 
-from beam_llm import EngineError, JobError
+from beam_llm import JobError
 from beam_llm.connectors.delta import DeltaSink
-from beam_llm.job import finish, pipeline
+from beam_llm.job import commit, pipeline
 from tests.support.jobs import read_delta, read_jsonl, run_job, write_jsonl
 from tests.support.stand_in import error
 
@@ -50,21 +49,21 @@ def test_a_failed_job_leaves_the_destination_as_it_was(destination, server, tmp_
     with pytest.raises(JobError, match="1 of 2 rows failed"):
         destination.write(["new", ""], max_error_rate=0)
     server.intercept = lambda body, request: error(503, "down")
-    with pytest.raises(EngineError, match="is not answering"):
+    with pytest.raises(JobError, match="is not answering"):
         destination.write(["new", "newer"], max_request_retries=0)
 
     assert destination.prompts() == ["old"]
     assert set(tmp_path.rglob("*")) == files
 
 
-class Lossy(pipeline.AnswerRows):
-    def expand(self, rows):
-        return super().expand(rows) | beam.Filter(lambda result: result.values["prompt"] != "lost")
+class Lossy(pipeline.Send):
+    def _emit(self, blocks):
+        return super()._emit(each._replace(rows=each.rows.take([0, 1])) for each in blocks)
 
 
 def test_a_row_lost_inside_the_pipeline_fails_the_job(destination, monkeypatch):
     destination.write(["old"])
-    monkeypatch.setattr(pipeline, "AnswerRows", Lossy)
+    monkeypatch.setattr(pipeline, "Send", Lossy)
 
     with pytest.raises(JobError, match="3 rows were read but 2 were staged"):
         destination.write(["a", "lost", "b"])
@@ -72,8 +71,8 @@ def test_a_row_lost_inside_the_pipeline_fails_the_job(destination, monkeypatch):
 
 
 def test_an_append_that_died_after_its_commit_adds_nothing_twice(destination, server, monkeypatch):
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(finish, "_conclude", lambda *_: 1 / 0)
+    with monkeypatch.context() as patch, pytest.raises(JobError, match="ZeroDivisionError"):
+        patch.setattr(commit, "_conclude", lambda *_: 1 / 0)
         destination.write(["a"], table_operation="append")
 
     report = destination.write(["a"], table_operation="append")
@@ -94,8 +93,8 @@ def test_one_run_id_commits_and_pays_once(destination, server, operation):
 
 def test_appends_of_different_inputs_are_never_taken_for_one_run(server, tmp_path, monkeypatch):
     options = {"output_table": tmp_path / "out.jsonl", "endpoint": server.url, "table_operation": "append"}
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(finish, "_conclude", lambda *_: 1 / 0)
+    with monkeypatch.context() as patch, pytest.raises(JobError, match="ZeroDivisionError"):
+        patch.setattr(commit, "_conclude", lambda *_: 1 / 0)
         run_job([{"prompt": "monday"}], **options)
     run_job([{"prompt": "tuesday"}], **options)
 
@@ -103,8 +102,8 @@ def test_appends_of_different_inputs_are_never_taken_for_one_run(server, tmp_pat
 
 
 def test_delta_never_commits_files_that_are_gone(server, tmp_path, monkeypatch):
-    commit = DeltaSink.commit
-    monkeypatch.setattr(DeltaSink, "commit", lambda *args: (args[0].clean_up(args[2]), commit(*args)))
+    real = DeltaSink.commit
+    monkeypatch.setattr(DeltaSink, "commit", lambda *args: (args[0].clean_up(args[2]), real(*args)))
 
     with pytest.raises(JobError, match="were removed before the commit"):
         run_job([{"prompt": "a"}], f"delta:{tmp_path}/out", endpoint=server.url)

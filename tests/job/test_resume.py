@@ -16,7 +16,7 @@ from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManage
 import beam_llm
 from beam_llm.connectors.files import FileSink
 from beam_llm.engine import hardware
-from beam_llm.generate.checkpoint import FLUSH_SECS
+from beam_llm.inference.checkpoint import FLUSH_SECS
 from beam_llm.job.local import LocalRun
 from tests.support.engines import close_engines, is_running, wait_until
 from tests.support.jobs import codes, read_delta, read_jsonl, run_job, start_command, write_jsonl
@@ -119,7 +119,7 @@ def test_a_changed_stream_formatter_sends_again(sent_for):
     assert [sent_for(["a"], output_formatter=each) for each in (first, first, second)] == [["a"], [], ["a"]]
 
 
-def test_a_row_that_failed_for_a_passing_reason_is_tried_again(sent_for, server, tmp_path):
+def test_a_row_that_failed_for_a_transient_reason_is_tried_again(sent_for, server, tmp_path):
     server.intercept = lambda body, request: error(500, "Oops") if prompt_text(body) == "b" else None
     sent_for(["a", "b"], max_request_retries=0)
     assert codes(read_jsonl(tmp_path / "out.jsonl")) == {"a": None, "b": "rejected"}
@@ -183,7 +183,7 @@ def test_a_failed_sink_costs_nothing_and_success_removes_the_default_checkpoint(
     sent_for, monkeypatch, home, request, remote
 ):
     options = {"temp_location": request.getfixturevalue("gcs")} if remote else {}
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+    with monkeypatch.context() as patch, pytest.raises(beam_llm.JobError, match="ZeroDivisionError"):
         patch.setattr(FileSink, "commit", lambda *_: 1 / 0)
         sent_for(["a", "b"], checkpoint_path=None, pipeline_options=options)
 
@@ -196,7 +196,7 @@ def test_a_retried_bundle_sends_nothing_again(server, tmp_path, monkeypatch):
     process, retried = BundleManager.process_bundle, []
 
     def twice(self, *arguments, **more):
-        if "Infer" in self.bundle_context_manager.stage.name:
+        if "Send" in self.bundle_context_manager.stage.name:
             retried.append(process(self, *arguments, dry_run=True))
         return process(self, *arguments, **more)
 

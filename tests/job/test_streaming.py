@@ -9,7 +9,7 @@ from google.cloud.bigquery import SchemaField, Table
 
 from beam_llm.connectors.delta import DeltaSink
 from beam_llm.job.spec import JobSpec
-from beam_llm.job.streaming import submit_stream
+from beam_llm.job.submit import Submission
 from tests.support.stand_in import MODEL, StandIn, answer_to
 from tests.support.streams import ANSWERS, PAUSE, SUBSCRIPTION, FakePubSub, run_stream
 
@@ -178,7 +178,7 @@ def test_a_submitted_job_answers_a_subscription_into_a_topic_while_it_runs(serve
     )
 
     with FakePubSub() as pubsub:
-        result = submit_stream(spec, {"runner": "DirectRunner"})
+        result = Submission.prepare(spec, {"runner": "DirectRunner"}, "").submit()
         try:
             ids = [pubsub.send(message) for message in ({"prompt": "hi", "n": 1}, b"{", {"prompt": "essay"})]
             published = [pubsub.published.get(timeout=120) for _ in ids]

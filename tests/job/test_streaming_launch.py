@@ -10,8 +10,7 @@ from deltalake import DeltaTable
 from beam_llm.connectors.locations import Cloud, open_sink
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.job.spec import JobSpec
-from beam_llm.job.stream_launch import prepare_stream, stream_options
-from beam_llm.job.streaming import is_stream
+from beam_llm.job.stream import prepare_stream, stream_options
 from tests.support.stand_in import MODEL, StandIn
 from tests.support.streams import ANSWERS, SUBSCRIPTION, TOPIC, FakePubSub
 
@@ -35,11 +34,11 @@ def spec_of(source):
 def test_only_a_pubsub_input_is_a_stream():
     sources = [SUBSCRIPTION, TOPIC, "projects/test-project/topics/a/b.jsonl", "in.csv", [{"prompt": "a"}]]
 
-    assert [is_stream(spec_of(source)) for source in sources] == [True, True, False, False, False]
+    assert [spec_of(source).is_stream for source in sources] == [True, True, False, False, False]
 
 
 def test_telling_a_stream_does_not_import_beam():
-    script = "import sys, beam_llm.job.streaming; print('apache_beam' in sys.modules)"
+    script = "import sys, beam_llm.job.spec; print('apache_beam' in sys.modules)"
 
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 

@@ -4,7 +4,6 @@ import datetime
 import json
 from decimal import Decimal
 
-import apache_beam as beam
 import pyarrow as pa
 from hypothesis import Phase, given, settings
 
@@ -13,8 +12,8 @@ from beam_llm.connectors.bigquery import BigQuerySink, BigQuerySource, to_bigque
 from beam_llm.connectors.bigquery.values import encode_record, fit_bigquery
 from beam_llm.core.row import Row
 from beam_llm.schemas import compile_schema
+from tests.connectors.support import rows_in, stage
 from tests.schemas.strategies import TYPED_VALUES, answer
-from tests.support.pipelines import collect
 
 READERS = {
     "INTEGER": int,
@@ -91,9 +90,9 @@ def test_answers_survive_a_load_and_a_read(bigquery, gcs):
     sink = BigQuerySink(bigquery.location("answers"), temp_location=gcs)
     write = Write(schema, "overwrite", token="run", attempt="a1")
     assert sink.fit(row.values, write) == {}
-    sink.commit(collect(lambda pipeline: pipeline | beam.Create([row]) | sink.stage(write)), write)
+    sink.commit(stage(sink, write, [row.values]), write)
 
-    [back] = collect(lambda pipeline: pipeline | BigQuerySource(bigquery.location("answers")).read())
+    [back] = rows_in(BigQuerySource(bigquery.location("answers")).blocks())
     assert back.values == {
         name: as_stored(value, arrow_type) for name, (arrow_type, value) in columns.items()
     }

@@ -272,6 +272,6 @@ def test_wrong_choices_are_refused(choices):
 
 
 def test_a_job_without_a_schema_does_not_import_the_validator():
-    script = "import sys, beam_llm.handlers.formatters; print(*sys.modules)"
+    script = "import sys, beam_llm.tasks.formatters; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "jsonschema" not in loaded.split()

@@ -1,20 +1,14 @@
-"""Runs whole jobs, in this process for speed or through the command as a user would."""
+"""Runs whole jobs as a user would, from Python or through the command."""
 
 import json
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pyarrow as pa
 from deltalake import DeltaTable
 
-from beam_llm.job.beam_options import local_options
-from beam_llm.job.child import original_error
-from beam_llm.job.finish import fail
-from beam_llm.job.launch import prepare_job
-from beam_llm.job.pipeline import submit
-from beam_llm.job.run import parse_job
+from beam_llm import run_inference
 from tests.support.stand_in import MODEL
 
 COMMAND = str(Path(sys.executable).with_name("beam-llm"))
@@ -40,19 +34,9 @@ def codes(rows, key="prompt"):
     return {row[key]: (row["model_output_error"] or "").partition(":")[0] or None for row in rows}
 
 
-def run_job(input_source, output_table, model_name=MODEL, pipeline_options=None, **options):
-    """The report of the job that `run_inference` would run in a child process."""
-    named = {"input_source": input_source, "output_table": output_table, "model_name": model_name}
-    spec, beam_options = parse_job(named | options, pipeline_options)
-    beam_options = local_options({"direct_num_workers": 1, **beam_options})
-    with tempfile.TemporaryDirectory() as folder:
-        job = prepare_job(spec, beam_options, f"{folder}/report.json")
-        try:
-            submit(job, beam_options)
-        except Exception as error:
-            fail(job.ending, original_error(error))
-            raise original_error(error) from None
-        return json.loads(Path(folder, "report.json").read_text())
+def run_job(input_source, output_table, model_name=MODEL, **options):
+    """The report of a job that succeeds."""
+    return run_inference(input_source, model_name, output_table, **options).get_result()
 
 
 def flags(**options):

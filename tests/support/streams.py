@@ -7,20 +7,18 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import apache_beam as beam
 import grpc
 import pytest
 from apache_beam.io.gcp.pubsub import PubsubMessage
 from apache_beam.metrics import Metrics
-from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.testing import test_stream
 from google.protobuf.empty_pb2 import Empty
 from google.pubsub_v1 import types
 
-from beam_llm.handlers.base import METRICS_NAMESPACE
+from beam_llm.connectors.pubsub import PubSubSource
+from beam_llm.core.progress import METRICS_NAMESPACE
 from beam_llm.job.spec import JobSpec
-from beam_llm.job.stream_launch import prepare_stream, stream_options
-from beam_llm.job.stream_pipeline import build_stream
+from beam_llm.job.submit import Submission
 from tests.support.pipelines import streams_clock
 
 TOPIC = "projects/test-project/topics/tickets"
@@ -135,14 +133,13 @@ def run_stream(messages, pipeline_options=None, **options):
     numbers = iter(range(len(messages)))
     elements = [m if m is PAUSE else PubsubMessage(_data(m), {}, str(next(numbers))) for m in messages]
     spec = JobSpec.parse(**{"input_source": SUBSCRIPTION, **options})
-    beam_options = stream_options(spec, pipeline_options or {})
     with FakePubSub():
-        job = prepare_stream(spec, beam_options)
+        submission = Submission.prepare(spec, pipeline_options or {}, "")
     _counts.clear()
     with streams_clock(), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Metrics, "counter", _Counter)
-        with beam.Pipeline(options=PipelineOptions([], **beam_options)) as pipeline:
-            build_stream(pipeline | as_test_stream(elements), job)
+        patch.setattr(PubSubSource, "read", lambda _: as_test_stream(elements))
+        submission.submit().wait_until_finish()
     return _counts.copy()
 
 

@@ -28,6 +28,6 @@ def parse_table(location: str) -> TableReference:
     )
 
 
-def spell(table: TableReference) -> str:
+def table_id(table: TableReference) -> str:
     """The one spelling, which Beam takes too."""
     return f"{table.project}:{table.dataset_id}.{table.table_id}"

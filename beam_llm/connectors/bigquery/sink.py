@@ -15,12 +15,12 @@ from google.cloud import bigquery
 
 from beam_llm.connectors.base import Sink, Staged, Write
 from beam_llm.connectors.bigquery.errors import explained
-from beam_llm.connectors.bigquery.names import parse_table, spell
+from beam_llm.connectors.bigquery.names import parse_table, table_id
 from beam_llm.connectors.bigquery.staging import plan_staging, staging_name
 from beam_llm.connectors.bigquery.values import encode_record, fit_bigquery
 from beam_llm.connectors.files import storage
+from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError
-from beam_llm.core.row import Row
 
 _LOG = logging.getLogger(__name__)
 # A day more than the longest batch job that Dataflow allows.
@@ -34,9 +34,11 @@ class BigQuerySink(Sink):
     `project` runs the jobs, and is the table's own unless given. Files wait in `temp_location`.
     """
 
+    holds_any_arrow_value = False
+
     def __init__(self, table: str, *, project: str | None = None, temp_location: str | None = None) -> None:
         self._table = parse_table(table)
-        self.name = spell(self._table)
+        self.name = table_id(self._table)
         self._project = project or self._table.project
         if not re.match(r"gs://[^/]", temp_location or ""):
             raise ConfigurationError(
@@ -87,7 +89,7 @@ class BigQuerySink(Sink):
 
     def stage(self, write: Write) -> beam.PTransform:
         load = beam.io.WriteToBigQuery(
-            spell(staging_name(self._table, write)),
+            table_id(staging_name(self._table, write)),
             method="FILE_LOADS",
             create_disposition="CREATE_NEVER",
             write_disposition="WRITE_APPEND",
@@ -105,7 +107,7 @@ class BigQuerySink(Sink):
     def count_staged(self, write: Write) -> Staged:
         with self._client() as client:
             staging = client.get_table(staging_name(self._table, write))
-        return Staged(staging.num_rows or 0, spell(staging.reference))
+        return Staged(staging.num_rows or 0, table_id(staging.reference))
 
     def is_committed(self, write: Write) -> bool:
         with explained(f"read {self.name}"), self._client() as client:
@@ -137,7 +139,7 @@ class BigQuerySink(Sink):
         staging = self.create_staging(write)
         if (staging.num_rows or 0) != rows:
             raise JobError(
-                f"the staging table {spell(staging.reference)} has {staging.num_rows} rows, not {rows}. "
+                f"the staging table {table_id(staging.reference)} has {staging.num_rows} rows, not {rows}. "
                 "Run the job again."
             )
         config = bigquery.CopyJobConfig(write_disposition=_DISPOSITIONS[write.operation])
@@ -170,7 +172,9 @@ class _Stage(beam.PTransform):
 
     def expand(self, rows: beam.PCollection) -> beam.PCollection:
         created = rows.pipeline | "Start" >> beam.Impulse() | beam.Map(_create, self._sink, self._write)
-        jobs = rows | beam.Map(_encode, self._write, beam.pvalue.AsSingleton(created)) | "Load" >> self._load
+        jobs = (
+            rows | beam.FlatMap(_encode, self._write, beam.pvalue.AsSingleton(created)) | "Load" >> self._load
+        )
         return created | beam.Map(
             _count,
             self._sink,
@@ -185,8 +189,8 @@ def _create(_: bytes, sink: BigQuerySink, write: Write) -> bool:
     return True
 
 
-def _encode(row: Row, write: Write, _after_creation: bool) -> dict[str, Any]:
-    return encode_record(row.values, write.schema)
+def _encode(block: Block, write: Write, _after_creation: bool) -> Iterable[dict[str, Any]]:
+    return (encode_record(values, write.schema) for values in block.values())
 
 
 def _count(_: bool, sink: BigQuerySink, write: Write, *_after_jobs: Iterable[Any]) -> Staged:

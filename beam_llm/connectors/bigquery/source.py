@@ -3,7 +3,6 @@
 import datetime
 from collections.abc import Iterator, Sequence
 
-import apache_beam as beam
 import pyarrow as pa
 from google.cloud import bigquery
 from google.cloud.bigquery_storage_v1.client import BigQueryReadClient
@@ -11,11 +10,10 @@ from google.cloud.bigquery_storage_v1.types.stream import DataFormat, ReadSessio
 
 from beam_llm.connectors.base import Source
 from beam_llm.connectors.bigquery.errors import explained
-from beam_llm.connectors.bigquery.names import parse_table, spell
+from beam_llm.connectors.bigquery.names import parse_table, table_id
 from beam_llm.connectors.bigquery.schema import to_arrow_schema
-from beam_llm.core.arrow import to_rows
+from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError
-from beam_llm.core.row import Row
 
 # The Storage Read API reads nothing else. A view or an external table goes through a query.
 _STORED_TYPES = ("TABLE", "SNAPSHOT")
@@ -45,7 +43,7 @@ class BigQuerySource(Source):
             raise ConfigurationError("give either a BigQuery table or input_query.")
 
     def _open_table(self, reference: bigquery.TableReference, project: str | None) -> None:
-        self.name = spell(reference)
+        self.name = table_id(reference)
         self._project = project or reference.project
         self._query = f"SELECT * FROM `{reference}`"
         with explained(f"read {self.name}"), bigquery.Client(self._project) as client:
@@ -72,7 +70,7 @@ class BigQuerySource(Source):
         if job.statement_type != "SELECT":
             raise ConfigurationError(f"input_query must be one SELECT statement, not {job.statement_type}.")
         self.schema = to_arrow_schema(job.schema or ())
-        self._places = [spell(table) for table in job.referenced_tables]
+        self._places = [table_id(table) for table in job.referenced_tables]
 
     def identity(self) -> str:
         return self._query
@@ -80,15 +78,8 @@ class BigQuerySource(Source):
     def places(self) -> Sequence[str]:
         return self._places
 
-    def read(self, limit: int | None = None) -> beam.PTransform:
-        return _Read(self, limit)
-
-    def rows(self, limit: int | None = None) -> Iterator[Row]:
-        for stream in self.list_streams(limit):
-            yield from self.read_stream(*stream)
-
-    def list_streams(self, limit: int | None) -> Iterator[tuple[str, bytes]]:
-        """Each stream's name, and the Arrow schema in which it is sent."""
+    def splits(self, limit: int | None) -> Iterator[tuple[str, bytes]]:
+        """Each stream's name, and the Arrow schema in which it is sent. A session lasts only six hours."""
         options = ReadSession(data_format=DataFormat.ARROW)
         if self._snapshot is not None and limit is None:
             table, time = self._snapshot
@@ -115,7 +106,8 @@ class BigQuerySource(Source):
             job.result(max_results=0)
         return job.destination
 
-    def read_stream(self, stream: str, wire_schema: bytes) -> Iterator[Row]:
+    def read_split(self, split: tuple[str, bytes]) -> Iterator[Block]:
+        stream, wire_schema = split
         schema = pa.ipc.read_schema(pa.py_buffer(wire_schema))
         with BigQueryReadClient() as reader:
             # This client takes a name and reconnects. mypy sees the generated one's signature.
@@ -123,24 +115,7 @@ class BigQuerySource(Source):
                 if not response.row_count:
                     continue
                 batch = pa.ipc.read_record_batch(response.arrow_record_batch.serialized_record_batch, schema)
-                yield from to_rows(batch.select(self.schema.names).cast(self.schema), self.name)
-
-
-class _Read(beam.PTransform):
-    def __init__(self, source: BigQuerySource, limit: int | None) -> None:
-        super().__init__("ReadBigQuery")
-        self._source = source
-        self._limit = limit
-
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        # A worker opens the session, since it lasts only six hours and a job may wait in a queue.
-        return (
-            begin
-            | beam.Create([self._limit])
-            | "ListStreams" >> beam.FlatMap(self._source.list_streams)
-            | beam.Reshuffle()
-            | "ReadStreams" >> beam.FlatMapTuple(self._source.read_stream)
-        )
+                yield from Block.from_arrow(batch.select(self.schema.names).cast(self.schema), self.name)
 
 
 def _one_statement(query: str) -> str:

@@ -4,7 +4,7 @@ import pyarrow as pa
 from google.cloud.bigquery import SchemaField, Table, TableReference, TimePartitioning
 
 from beam_llm.connectors.base import Write
-from beam_llm.connectors.bigquery.names import spell
+from beam_llm.connectors.bigquery.names import table_id
 from beam_llm.connectors.bigquery.schema import misfit, to_bigquery_schema, type_name
 from beam_llm.core.errors import ConfigurationError, did_you_mean
 
@@ -27,7 +27,7 @@ def plan_staging(destination: TableReference, existing: Table | None, write: Wri
     if existing is None:
         return staging
 
-    name = spell(destination)
+    name = table_id(destination)
     if existing.table_type != "TABLE":
         raise ConfigurationError(f"{name} is of type {existing.table_type}. Write to an ordinary table.")
     partition_column = getattr(existing.time_partitioning or existing.range_partitioning, "field", None)

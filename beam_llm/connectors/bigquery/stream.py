@@ -19,7 +19,7 @@ from google.cloud import bigquery
 
 from beam_llm.connectors.base import Write
 from beam_llm.connectors.bigquery.errors import explained
-from beam_llm.connectors.bigquery.names import parse_table, spell
+from beam_llm.connectors.bigquery.names import parse_table, table_id
 from beam_llm.connectors.bigquery.staging import plan_staging
 from beam_llm.connectors.bigquery.values import encode_record, fit_bigquery
 from beam_llm.connectors.streams import StreamSink, too_large
@@ -48,7 +48,7 @@ class BigQueryStream(StreamSink):
 
     def __init__(self, table: str, project: str | None = None) -> None:
         self._table = parse_table(table)
-        self.name = spell(self._table)
+        self.name = table_id(self._table)
         self._refused = parse_table(f"{self.name}_refused")
         self._project = project or self._table.project
 
@@ -95,7 +95,7 @@ class BigQueryStream(StreamSink):
         }
         for reason in _insert(client, self._refused, kept).values():
             raise ConfigurationError(
-                f"{spell(self._refused)} cannot keep a refused row: {reason}. "
+                f"{table_id(self._refused)} cannot keep a refused row: {reason}. "
                 f"Give it back its columns ({', '.join(_REFUSED_SCHEMA.names)})."
             )
         return list(reasons.values())

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
-import apache_beam as beam
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -22,11 +21,9 @@ from beam_llm.connectors.delta.table import (
     unreadable_features,
 )
 from beam_llm.connectors.files import storage
-from beam_llm.core.arrow import to_rows
+from beam_llm.connectors.files.parquet import batch_rows
+from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError, did_you_mean
-from beam_llm.core.row import Row
-
-_BATCH_ROWS = 1024
 
 
 @dataclass
@@ -78,14 +75,7 @@ class DeltaSource(Source):
     def places(self) -> Sequence[str]:
         return [self.root]
 
-    def read(self, limit: int | None = None) -> beam.PTransform:
-        return _Read(self, limit)
-
-    def rows(self, limit: int | None = None) -> Iterator[Row]:
-        for file in self.list_files(limit):
-            yield from self.read_file(file)
-
-    def list_files(self, limit: int | None) -> Iterator[_DataFile]:
+    def splits(self, limit: int | None) -> Iterator[_DataFile]:
         """The files to read, oldest first, so that an append does not change what `limit` picks."""
         table = open_table(self.root, self.version)
         if table is None:
@@ -116,46 +106,44 @@ class DeltaSource(Source):
             return "/" + path.removeprefix("file:").lstrip("/")
         return path if "://" in path else f"{self.root}/{path}"
 
-    def read_file(self, file: _DataFile) -> Iterator[Row]:
-        with _parquet(file.path) as parquet:
-            yield from itertools.islice(self._rows(parquet, file), file.take)
+    def read_split(self, split: _DataFile) -> Iterator[Block]:
+        left = split.take
+        with _parquet(split.path) as parquet:
+            for block in self._blocks(parquet, split):
+                if left is not None and left <= len(block):
+                    yield block.take(range(left))
+                    return
+                left = None if left is None else left - len(block)
+                yield block
 
-    def _rows(self, parquet: pq.ParquetFile, file: _DataFile) -> Iterator[Row]:
+    def _blocks(self, parquet: pq.ParquetFile, file: _DataFile) -> Iterator[Block]:
         # Delta ignores case, and a file lacks the columns that were added after it.
         in_file = {name.lower(): name for name in parquet.schema_arrow.names}
-        present = [
-            (in_file[stored.name.lower()], stored.type, field)
+        present = {
+            field.name: (in_file[stored.name.lower()], stored.type)
             for stored, field in zip(self._stored, self.schema, strict=True)
             if stored.name.lower() in in_file and field.name not in file.partition
-        ]
-        constants = {name: file.partition.get(name) for name in self.schema.names}
+        }
+
+        def column(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+            if field.name not in present:
+                return pa.array([file.partition.get(field.name)] * batch.num_rows, field.type)
+            name, stored = present[field.name]
+            return batch[name].cast(stored).view(field.type)
+
         start = 0
-        for batch in parquet.iter_batches(_BATCH_ROWS, columns=[name for name, _, _ in present]):
-            columns = {
-                field.name: batch[name].cast(stored).view(field.type) for name, stored, field in present
-            }
-            rows = to_rows(pa.table(columns), file.path, start) if columns else [Row({})] * batch.num_rows
-            keep = [] if file.keep is None else file.keep[start : start + batch.num_rows].to_pylist()
-            start += batch.num_rows
-            for row in itertools.compress(rows, itertools.chain(keep, itertools.repeat(True))):
-                yield Row(constants | row.values, row.error)
-
-
-class _Read(beam.PTransform):
-    def __init__(self, source: DeltaSource, limit: int | None) -> None:
-        super().__init__("ReadDelta")
-        self._source = source
-        self._limit = limit
-
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        # A worker lists the files, since a large table's list would not fit in a job's graph.
-        return (
-            begin
-            | beam.Create([self._limit])
-            | "ListFiles" >> beam.FlatMap(self._source.list_files)
-            | beam.Reshuffle()
-            | "ReadFiles" >> beam.FlatMap(self._source.read_file)
-        )
+        for batch in parquet.iter_batches(
+            batch_rows(parquet), columns=[name for name, _ in present.values()]
+        ):
+            whole = pa.record_batch({field.name: column(batch, field) for field in self.schema})
+            for block in Block.from_arrow(whole, file.path, start):
+                keep = [] if file.keep is None else file.keep[start : start + len(block)].to_pylist()
+                start += len(block)
+                live = list(
+                    itertools.compress(range(len(block)), itertools.chain(keep, itertools.repeat(True)))
+                )
+                if live:
+                    yield block if len(live) == len(block) else block.take(live)
 
 
 def _plain(field: pa.Field, physical: bool) -> pa.Field:

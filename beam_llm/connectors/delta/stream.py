@@ -13,6 +13,7 @@ from beam_llm.connectors.base import Staged, Write
 from beam_llm.connectors.delta.sink import DeltaSink
 from beam_llm.connectors.delta.table import TablePath
 from beam_llm.connectors.streams import StreamSink
+from beam_llm.core.block import to_blocks
 from beam_llm.core.row import Row
 
 _WRITERS = 4
@@ -56,7 +57,7 @@ class _Append(beam.PTransform):
             rows
             | "PickWriter" >> beam.Map(_with_writer)
             | "GatherRows" >> beam.ParDo(gather_rows)
-            | "Ungroup" >> beam.FlatMapTuple(lambda _, members: members)
+            | "Ungroup" >> beam.FlatMapTuple(lambda _, members: to_blocks(members, None))
             | "WriteFiles" >> self._sink.stage(self._write)
             | "OneCommitter" >> beam.Map(_with_committer)
             | "GatherFiles" >> beam.ParDo(gather_files)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import apache_beam as beam
@@ -15,6 +15,7 @@ from beam_llm.connectors.delta.sink import DeltaSink
 from beam_llm.connectors.delta.source import DeltaSource
 from beam_llm.connectors.delta.table import TablePath, arrow_schema, open_table
 from beam_llm.connectors.delta.writer import WriteFiles
+from beam_llm.core.block import BLOCK_BYTES, Block, row_size
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 from beam_llm.core.row import Row
 
@@ -40,7 +41,7 @@ class ReadFromDelta(beam.PTransform):
         return self._source.schema
 
     def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        return begin | self._source.read() | "ToDicts" >> beam.Map(_to_dict)
+        return begin | self._source.read() | "ToDicts" >> beam.FlatMap(_to_dicts)
 
 
 class WriteToDelta(beam.PTransform):
@@ -102,6 +103,9 @@ class WriteToDelta(beam.PTransform):
         return (
             rows
             | "Fit" >> beam.Map(_to_row, self._sink, self._write, frozenset(self._write.schema.names))
+            | "GatherRows"
+            >> beam.BatchElements(BLOCK_BYTES, BLOCK_BYTES, element_size_fn=row_size, record_metrics=False)
+            | "ToBlocks" >> beam.Map(lambda run: Block.from_rows(run))
             | "WriteFiles" >> beam.ParDo(WriteFiles(self._sink.root, layout), attempt)
             | "Gather" >> (gather if whole else gather.without_defaults())
             | "NamePanes" >> beam.Map(_name_pane, whole)
@@ -113,10 +117,10 @@ class WriteToDelta(beam.PTransform):
         )
 
 
-def _to_dict(row: Row) -> dict[str, Any]:
-    if row.error:
-        raise row.error
-    return row.values
+def _to_dicts(block: Block) -> Iterable[dict[str, Any]]:
+    for error in filter(None, block.errors):
+        raise error
+    return block.values()
 
 
 def _to_row(element: Any, sink: DeltaSink, write: Write, columns: frozenset[str]) -> Row:

@@ -20,13 +20,11 @@ from beam_llm.connectors.base import Staged
 from beam_llm.connectors.delta.layout import Layout
 from beam_llm.connectors.delta.stats import file_stats
 from beam_llm.connectors.files import storage
-from beam_llm.core.arrow import to_batch
-from beam_llm.core.row import Row
+from beam_llm.core.block import Block
 
 Partition = tuple[str | None, ...]
 """The partition columns' values, as the log spells them."""
 
-_BATCH_ROWS = 512
 _BUFFER_BYTES = 64 << 20
 _FOLDER_NAME_CHARS = 200
 
@@ -44,27 +42,25 @@ class WriteFiles(beam.DoFn):
         self._buffer_bytes = buffer_bytes
 
     def start_bundle(self) -> None:
-        self._rows: dict[tuple[str, Any, Partition], list[dict[str, Any]]] = defaultdict(list)
         self._batches: dict[tuple[str, Any, Partition], list[pa.RecordBatch]] = defaultdict(list)
         self._bytes: dict[tuple[str, Any, Partition], int] = defaultdict(int)
-        self._seen = 0
 
-    def process(self, row: Row, attempt: str, window: Any = beam.DoFn.WindowParam) -> Iterator[Any]:
-        partition = tuple(_partition_text(row.values.get(name)) for name in self._layout.partition_by)
-        self._rows[attempt, window, partition].append(row.values)
-        self._seen += 1
-        if self._seen % _BATCH_ROWS == 0:
-            yield from self._spill(down_to=self._buffer_bytes)
+    def process(self, block: Block, attempt: str, window: Any = beam.DoFn.WindowParam) -> Iterator[Any]:
+        batch = block.to_arrow(self._layout.rows)
+        partitions = defaultdict(list)
+        texts = (map(_partition_text, block.column(name)) for name in self._layout.partition_by)
+        for index, *partition in zip(range(len(block)), *texts, strict=True):
+            partitions[tuple(partition)].append(index)
+        for values, indices in partitions.items():
+            self._batches[attempt, window, values].append(part := batch.take(indices))
+            self._bytes[attempt, window, values] += part.nbytes
+        yield from self._spill(down_to=self._buffer_bytes)
 
     def finish_bundle(self) -> Iterator[WindowedValue]:
         yield from self._spill(down_to=-1)
 
     def _spill(self, down_to: int) -> Iterator[WindowedValue]:
-        """Packs the loose rows, then writes the largest groups until the rest is small enough."""
-        for key, rows in self._rows.items():
-            self._batches[key].append(batch := to_batch(rows, self._layout.rows))
-            self._bytes[key] += batch.nbytes
-        self._rows.clear()
+        """Writes the largest groups until the rest is small enough."""
         held = sum(self._bytes.values())
         for key in sorted(self._bytes, key=self._bytes.__getitem__, reverse=True):
             if held <= down_to:

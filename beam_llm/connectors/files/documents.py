@@ -8,6 +8,7 @@ from beam_llm.connectors.files import records
 from beam_llm.connectors.files.decoding import decode, open_text
 from beam_llm.connectors.files.reader import Reader
 from beam_llm.connectors.files.storage import File
+from beam_llm.core.block import Block
 from beam_llm.core.errors import RowError
 from beam_llm.core.row import Row
 
@@ -20,12 +21,13 @@ class DocumentReader(Reader):
     def cut(self, file: File, limit: int | None) -> Iterator[tuple[int, str]]:
         yield 1, file.path
 
-    def rows(self, piece: str) -> list[Row]:
+    def blocks(self, piece: str) -> list[Block]:
         try:
-            return [Row({"path": piece, "text": self._read(piece)})]
+            row = Row({"path": piece, "text": self._read(piece)})
         except ValueError as error:
             message = str(error) if piece in str(error) else f"{piece} {error}"
-            return [Row({"path": piece, "text": None}, RowError("invalid_input", message))]
+            row = Row({"path": piece, "text": None}, RowError("invalid_input", message))
+        return [Block.from_rows([row], self.schema)]
 
     def _read(self, path: str) -> str:
         data = bytearray()

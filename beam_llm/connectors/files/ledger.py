@@ -26,12 +26,12 @@ class Ledger:
     def __contains__(self, token: str) -> bool:
         return _digest(token) in self._tokens
 
-    def has_settled(self, token: str) -> bool:
+    def is_confirmed(self, token: str) -> bool:
         """Whether the token is known to have committed, without `recover`."""
         return _digest(token) in (self._tokens[:-1] if self._pending else self._tokens)
 
     def recover(self, *, sharded: bool) -> None:
-        """Settles an append that was cut short: it counts if it is all there, and else is undone."""
+        """Resolves an append that was cut short: it counts if it is all there, and else is undone."""
         if not self._pending:
             return
         folder = self._path.rpartition("/")[0]

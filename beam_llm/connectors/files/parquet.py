@@ -10,13 +10,12 @@ import pyarrow.parquet as pq
 from beam_llm.connectors.files import storage
 from beam_llm.connectors.files.reader import Reader
 from beam_llm.connectors.files.storage import File
-from beam_llm.core.arrow import row_schema, to_rows
+from beam_llm.core.arrow import row_schema
+from beam_llm.core.block import BLOCK_BYTES, BLOCK_ROWS, Block
 from beam_llm.core.errors import ConfigurationError
-from beam_llm.core.row import Row
 
 # As nanoseconds, the default, an INT96 date such as 9999-12-31 would wrap round to a wrong one.
 _SPARK_TIMES = {"coerce_int96_timestamp_unit": "us"}
-_BATCH_ROWS = 1024
 
 
 class _Group(NamedTuple):
@@ -48,13 +47,13 @@ class ParquetReader(Reader):
                 yield rows, _Group(file.path, number, first, rows)
                 first += rows
 
-    def rows(self, piece: _Group) -> Iterator[Row]:
+    def blocks(self, piece: _Group) -> Iterator[Block]:
         done = 0
         with storage.read(piece.path) as stream:
             parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, **_SPARK_TIMES)
-            for batch in parquet.iter_batches(_BATCH_ROWS, [piece.number], use_threads=False):
+            for batch in parquet.iter_batches(batch_rows(parquet), [piece.number], use_threads=False):
                 batch = self._widened(batch.slice(0, piece.rows - done))
-                yield from to_rows(batch, piece.path, piece.first_row + done)
+                yield from Block.from_arrow(batch, piece.path, piece.first_row + done)
                 done += batch.num_rows
                 if done == piece.rows:
                     return
@@ -68,6 +67,13 @@ class ParquetReader(Reader):
             for field in self.schema
         ]
         return pa.RecordBatch.from_arrays(columns, names=self.schema.names).cast(self.schema)
+
+
+def batch_rows(parquet: pq.ParquetFile) -> int:
+    """How many rows to decode at once. Repeated values take far more than the footer says, hence the cap."""
+    groups = map(parquet.metadata.row_group, range(min(parquet.num_row_groups, 8)))
+    row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    return max(1, min(BLOCK_ROWS // 4, BLOCK_BYTES // max(row_bytes, 1)))
 
 
 def inspect(file: File) -> tuple[pa.Schema, pq.FileMetaData]:

@@ -7,8 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from beam_llm.connectors.files.storage import File
-from beam_llm.core.errors import RowError
-from beam_llm.core.row import Row
+from beam_llm.core.block import Block
 
 
 class Reader(abc.ABC):
@@ -21,7 +20,7 @@ class Reader(abc.ABC):
         """Pieces that hold the file's first `limit` rows, each after its number of rows."""
 
     @abc.abstractmethod
-    def rows(self, piece: Any) -> Iterable[Row]:
+    def blocks(self, piece: Any) -> Iterable[Block]:
         """Exactly as many rows as `cut` counted."""
 
     def pieces(self, files: Sequence[File], limit: int | None) -> Iterator[Any]:
@@ -32,6 +31,3 @@ class Reader(abc.ABC):
             for rows, piece in self.cut(file, limit):
                 limit = None if limit is None else limit - rows
                 yield piece
-
-    def malformed(self, message: str) -> Row:
-        return Row(dict.fromkeys(self.schema.names), RowError("invalid_input", message))

@@ -40,7 +40,7 @@ class Syntax(abc.ABC):
         return True
 
 
-class LostError(Exception):
+class UnterminatedRecordError(Exception):
     """There is no telling where the rows after `line` begin."""
 
     def __init__(self, line: int) -> None:
@@ -98,7 +98,7 @@ def scan(blocks: Iterator[bytes], syntax: Syntax, *, skip: int = 0, line: int = 
                 data, base = b"".join(_take(blocks, 0)), base + len(data)
             line += 1
         else:
-            raise LostError(line)
+            raise UnterminatedRecordError(line)
 
 
 def _take(blocks: Iterator[bytes], size: int) -> list[bytes]:
@@ -119,11 +119,11 @@ def fold(name: str) -> str:
 
 def respell(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
     """`names`, each in the wanted spelling that it alone comes close to."""
-    spelt = list(names)
+    renamed = list(names)
     folded = [fold(name) for name in names]
     for name in wanted:
-        if name not in spelt and folded.count(fold(name)) == 1:
+        if name not in renamed and folded.count(fold(name)) == 1:
             index = folded.index(fold(name))
-            if spelt[index] not in wanted:
-                spelt[index] = name
-    return spelt
+            if renamed[index] not in wanted:
+                renamed[index] = name
+    return renamed

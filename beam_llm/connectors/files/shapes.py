@@ -54,19 +54,19 @@ def widen(shape: Shape, value: Any, depth: int = 0) -> Shape:
     return Leaf.ANY
 
 
-def settle(shape: Shape, unseen: Leaf) -> Shape:
+def resolve_nulls(shape: Shape, unseen: Leaf) -> Shape:
     """The shape as a column can have it, with `unseen` wherever there were only nulls."""
     if isinstance(shape, list):
-        return [settle(shape[0], unseen)]
+        return [resolve_nulls(shape[0], unseen)]
     if isinstance(shape, dict):
         if not shape or not all(key and key.isprintable() for key in shape):
             return Leaf.ANY
-        return {key: settle(field, unseen) for key, field in shape.items()}
+        return {key: resolve_nulls(field, unseen) for key, field in shape.items()}
     return Leaf.LONG if shape is Leaf.INT else shape or unseen
 
 
 def arrow_type(shape: Shape) -> pa.DataType:
-    """The type of a settled shape."""
+    """The type of a resolved shape."""
     if isinstance(shape, list):
         return pa.list_(arrow_type(shape[0]))
     if isinstance(shape, dict):
@@ -75,7 +75,7 @@ def arrow_type(shape: Shape) -> pa.DataType:
 
 
 def covers(shape: Shape, value: Any) -> bool:
-    """Whether a settled shape holds all of `value`."""
+    """Whether a resolved shape holds all of `value`."""
     if value is None or shape is Leaf.ANY:
         return True
     if isinstance(value, list):

@@ -21,8 +21,8 @@ from beam_llm.connectors.files.formats import format_of, is_gzip
 from beam_llm.connectors.files.ledger import Ledger
 from beam_llm.connectors.files.storage import File
 from beam_llm.connectors.files.writers import WRITERS, Writer
+from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError
-from beam_llm.core.row import Row
 
 
 class FileSink(Sink):
@@ -80,7 +80,7 @@ class FileSink(Sink):
 
     def is_committed(self, write: Write) -> bool:
         with storage.explained(f"read {self.name}"):
-            return bool(self._existing()) and self._ledger(write).has_settled(write.token)
+            return bool(self._existing()) and self._ledger(write).is_confirmed(write.token)
 
     def replaces(self, place: str) -> bool:
         return bool(self._ours.fullmatch(place))
@@ -222,11 +222,11 @@ class _StageBundle(beam.DoFn):
         self._open = contextlib.ExitStack()
         self._rows = 0
 
-    def process(self, row: Row) -> None:
+    def process(self, block: Block) -> None:
         if not self._rows:
             self._writer = self._open.enter_context(_writing(self._path, *self._format))
-        self._writer.write(row.values)
-        self._rows += 1
+        self._writer.write(block)
+        self._rows += len(block)
 
     def finish_bundle(self) -> Iterator[WindowedValue]:
         self._open.close()

@@ -1,6 +1,7 @@
 """Files as a job's input."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
@@ -15,8 +16,8 @@ from beam_llm.connectors.files.parquet import ParquetReader
 from beam_llm.connectors.files.reader import Reader
 from beam_llm.connectors.files.storage import File
 from beam_llm.connectors.files.text import TextReader
+from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, did_you_mean
-from beam_llm.core.row import Row
 
 _OPTIONS = {
     "jsonl": ("input_schema", "encoding"),
@@ -73,35 +74,23 @@ class FileSource(Source):
                 )
         self.schema = self._reader.schema
 
-    def read(self, limit: int | None = None) -> beam.PTransform:
-        return _ReadFiles(self._files, self._reader, limit)
+    def splits(self, limit: int | None) -> Iterator[Any]:
+        return self._reader.pieces(self._files, limit)
 
-    def rows(self, limit: int | None = None) -> Iterator[Row]:
-        for piece in self._reader.pieces(self._files, limit):
-            yield from self._reader.rows(piece)
+    def read_split(self, split: Any) -> Iterable[Block]:
+        return self._reader.blocks(split)
+
+    def _list_splits(self, limit: int | None) -> beam.PTransform:
+        if limit is not None:  # It counts across files, so one worker goes through them in order.
+            return super()._list_splits(limit)
+        cut = beam.FlatMap(self._reader.pieces, None)
+        return "Files" >> beam.Create([[file] for file in self._files]) | "Cut" >> cut
 
     def identity(self) -> str:
         return self._pattern
 
     def places(self) -> Sequence[str]:
         return [storage.canonical(file.path) for file in self._files]
-
-
-class _ReadFiles(beam.PTransform):
-    def __init__(self, files: list[File], reader: Reader, limit: int | None) -> None:
-        super().__init__("ReadFiles")
-        self._files, self._reader, self._limit = files, reader, limit
-
-    def expand(self, begin: beam.pvalue.PBegin) -> beam.PCollection:
-        # A limit counts across files, so one worker goes through them in order.
-        groups = [[file] for file in self._files] if self._limit is None else [self._files]
-        return (
-            begin
-            | "Files" >> beam.Create(groups)
-            | "Cut" >> beam.FlatMap(self._reader.pieces, self._limit)
-            | "Spread" >> beam.Reshuffle()
-            | "Parse" >> beam.FlatMap(self._reader.rows)
-        )
 
 
 def _find(pattern: str) -> list[File]:

@@ -15,10 +15,11 @@ from beam_llm.connectors.files.csv_syntax import Csv
 from beam_llm.connectors.files.decoding import decode, open_text
 from beam_llm.connectors.files.json_syntax import sniff_json
 from beam_llm.connectors.files.reader import Reader
-from beam_llm.connectors.files.records import MAX_COLUMNS, Lines, LostError, Record, Syntax
-from beam_llm.connectors.files.shapes import Leaf, Shape, settle, widen
+from beam_llm.connectors.files.records import MAX_COLUMNS, Lines, Record, Syntax, UnterminatedRecordError
+from beam_llm.connectors.files.shapes import Leaf, Shape, resolve_nulls, widen
 from beam_llm.connectors.files.storage import File
-from beam_llm.core.errors import ConfigurationError, did_you_mean
+from beam_llm.core.block import Block, to_blocks
+from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 from beam_llm.core.row import Row
 
 SAMPLE_BYTES = 32 << 20
@@ -26,7 +27,7 @@ SAMPLE_FILES = 64
 # A short row takes longer to look at than its size suggests.
 _BYTES_PER_ROW = 128
 _PIECES_PER_FILE = 64
-_PIECE_BYTES = (256 << 10, 16 << 20)
+_PIECE_BYTES = (256 << 10, 8 << 20)
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class TextReader(Reader):
         else:
             shapes = shapes or dict.fromkeys(self._wanted, Leaf.TEXT)
             unseen = Leaf.ANY if sampled else Leaf.TEXT
-            self._columns = InferredColumns({k: settle(v, unseen) for k, v in shapes.items()}, sampled)
+            self._columns = InferredColumns({k: resolve_nulls(v, unseen) for k, v in shapes.items()}, sampled)
         self.schema = self._columns.schema
 
     def cut(self, file: File, limit: int | None) -> Iterator[tuple[int, Any]]:
@@ -111,13 +112,18 @@ class TextReader(Reader):
                 span = _Span(first.offset, end - first.offset, first.line, len(run))
                 yield len(run), (layout, span if layout.verbatim and not too_long else run)
 
-    def rows(self, piece: tuple[_Layout, _Span | list[Record]]) -> Iterator[Row]:
-        layout, run = piece
+    def blocks(self, piece: tuple[_Layout, _Span | list[Record]]) -> Iterator[Block]:
+        return to_blocks(self._rows(*piece), self.schema)
+
+    def _rows(self, layout: _Layout, run: _Span | list[Record]) -> Iterator[Row]:
         for record in run.fetch(layout) if isinstance(run, _Span) else run:
             try:
                 row = Row(self._columns.arrange(layout.parse(record)))
             except ValueError as error:
-                row = self.malformed(layout.complaint(record, error))
+                row = Row(
+                    dict.fromkeys(self.schema.names),
+                    RowError("invalid_input", layout.complaint(record, error)),
+                )
             yield row
 
     @contextlib.contextmanager
@@ -133,11 +139,11 @@ class TextReader(Reader):
             layout = _Layout(file.path, syntax, text.verbatim, text.western)
             try:
                 yield layout, records.scan(text.blocks, syntax, skip=syntax.start)
-            except LostError as error:
+            except UnterminatedRecordError as error:
                 raise ConfigurationError(
                     f"{file.path}, line {error.line}: the JSON value that starts here does not end, or not "
                     f"within {records.MAX_ROW_BYTES >> 20} MiB, so the rows after it cannot be told apart. "
-                    "Mend its quotes and brackets, or use JSON Lines, where a bad line harms no other."
+                    "Fix its quotes and brackets, or use JSON Lines, where a bad line harms no other."
                 ) from None
 
     def _survey(self, files: Sequence[File], budget: int) -> tuple[dict[str, Shape], bool]:

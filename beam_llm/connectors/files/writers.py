@@ -12,9 +12,10 @@ import pyarrow.parquet as pq
 
 from beam_llm.connectors.files import storage
 from beam_llm.connectors.files.decoding import open_text
-from beam_llm.connectors.files.parquet import inspect
+from beam_llm.connectors.files.parquet import batch_rows, inspect
 from beam_llm.connectors.files.storage import File
-from beam_llm.core.arrow import dump_json, fit_arrow, json_ready, maps_as_objects, to_batch
+from beam_llm.core.arrow import dump_json, dump_objects, fit_arrow, json_ready, maps_as_objects
+from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
@@ -30,7 +31,7 @@ class Writer(abc.ABC):
         self._stream, self._schema = stream, schema
 
     @abc.abstractmethod
-    def write(self, values: dict[str, Any]) -> None: ...
+    def write(self, block: Block) -> None: ...
 
     @abc.abstractmethod
     def copy(self, path: str) -> None:
@@ -60,10 +61,10 @@ class _TextWriter(Writer):
         self._names = schema.names
         self._maps = [(field.name, field.type) for field in schema if "map<" in str(field.type)]
 
-    def _columns(self, values: dict[str, Any]) -> dict[str, Any]:
-        columns = {name: values.get(name) for name in self._names}
+    def _columns(self, block: Block) -> dict[str, list[Any]]:
+        columns = {name: block.column(name) for name in self._names}
         for name, type_ in self._maps:
-            columns[name] = maps_as_objects(columns[name], type_)
+            columns[name] = [maps_as_objects(value, type_) for value in columns[name]]
         return columns
 
     def _copy_lines(self, blocks: Iterator[bytes]) -> None:
@@ -79,8 +80,11 @@ class _TextWriter(Writer):
 
 
 class JsonLinesWriter(_TextWriter):
-    def write(self, values: dict[str, Any]) -> None:
-        self._stream.write(dump_json(self._columns(values)) + b"\n")
+    def write(self, block: Block) -> None:
+        self._stream.write(b"\n".join([*self._objects(block), b""]))
+
+    def _objects(self, block: Block) -> Iterator[bytes]:
+        return dump_objects(self._columns(block))
 
     def copy(self, path: str) -> None:
         with open_text(path, "utf-8") as text:
@@ -103,8 +107,8 @@ class JsonArrayWriter(JsonLinesWriter):
 
     _before = b"[\n"
 
-    def write(self, values: dict[str, Any]) -> None:
-        self._stream.write(self._before + dump_json(self._columns(values)))
+    def write(self, block: Block) -> None:
+        self._stream.write(self._before + b",\n".join(self._objects(block)))
         self._before = b",\n"
 
     def copy(self, path: str) -> None:
@@ -133,11 +137,11 @@ class CsvWriter(_TextWriter):
         self._header = self._line(schema.names)
         stream.write(self._header + b"\n")
 
-    def write(self, values: dict[str, Any]) -> None:
-        columns = self._columns(values)
+    def write(self, block: Block) -> None:
+        columns = self._columns(block)
         for name in self._json:
-            columns[name] = None if columns[name] is None else dump_json(columns[name]).decode()
-        self._stream.write(self._line(list(columns.values())) + b"\n")
+            columns[name] = [None if value is None else dump_json(value).decode() for value in columns[name]]
+        self._stream.write(b"\n".join([*map(self._line, zip(*columns.values(), strict=True)), b""]))
 
     def copy(self, path: str) -> None:
         with open_text(path, "utf-8") as text:
@@ -188,29 +192,23 @@ class TsvWriter(CsvWriter):
 
 class ParquetWriter(Writer):
     _GROUP_BYTES = 32 << 20
-    _BATCH_ROWS = 256
 
     def __init__(self, stream: BinaryIO, schema: pa.Schema) -> None:
         super().__init__(stream, schema)
         self._writer = pq.ParquetWriter(stream, schema, compression="zstd")
-        self._rows: list[dict[str, Any]] = []
         self._batches: list[pa.RecordBatch] = []
         self._bytes = 0
 
-    def write(self, values: dict[str, Any]) -> None:
-        self._rows.append(values)
-        if len(self._rows) == self._BATCH_ROWS:
-            self._add(to_batch(self._rows, self._schema))
-            self._rows = []
+    def write(self, block: Block) -> None:
+        self._add(block.to_arrow(self._schema))
 
     def copy(self, path: str) -> None:
         with storage.read(path) as stream:
-            for batch in pq.ParquetFile(stream, pre_buffer=False).iter_batches(1024, use_threads=False):
+            parquet = pq.ParquetFile(stream, pre_buffer=False)
+            for batch in parquet.iter_batches(batch_rows(parquet), use_threads=False):
                 self._add(batch.select(self._schema.names).cast(self._schema))
 
     def close(self) -> None:
-        if self._rows:
-            self._add(to_batch(self._rows, self._schema))
         self._flush()
         self._writer.close()
 

@@ -6,7 +6,7 @@ import pytest
 from google.cloud.bigquery import SchemaField
 
 from beam_llm.connectors.bigquery import is_bigquery, to_bigquery_schema, values
-from beam_llm.connectors.bigquery.names import parse_table, spell
+from beam_llm.connectors.bigquery.names import parse_table, table_id
 from beam_llm.connectors.bigquery.schema import misfit, to_arrow_schema
 from beam_llm.core.errors import ConfigurationError
 
@@ -165,7 +165,7 @@ def test_a_type_that_cannot_be_read_is_refused_with_a_cure():
 )
 def test_both_spellings_name_one_table(location, spelt):
     assert is_bigquery(location)
-    assert spell(parse_table(location)) == spelt
+    assert table_id(parse_table(location)) == spelt
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from apache_beam.transforms.window import GlobalWindow
 from deltalake import DeltaTable
 
 from beam_llm.connectors.delta.writer import WriteFiles
+from beam_llm.core.block import to_blocks
 from beam_llm.core.row import Row
 from tests.connectors import support
 
@@ -36,7 +37,8 @@ def run_bundle(sink, write, rows, **options):
     """Stages `rows` as one bundle does, for tests that need many writes or a retry."""
     writer = WriteFiles(sink.root, sink.layout(write), **options)
     writer.start_bundle()
-    outputs = [out for values in rows for out in writer.process(Row(values), write.attempt, GlobalWindow())]
+    blocks = to_blocks(map(Row, rows), write.schema)
+    outputs = [out for block in blocks for out in writer.process(block, write.attempt, GlobalWindow())]
     return [output.value for output in [*outputs, *writer.finish_bundle()]]
 
 

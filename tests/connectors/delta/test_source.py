@@ -17,7 +17,7 @@ from tests.connectors.delta.support import (
     numbered,
     table_rows,
 )
-from tests.connectors.support import by_id, read
+from tests.connectors.support import by_id, read, rows_in
 from tests.support.pipelines import collect
 
 
@@ -122,7 +122,7 @@ def test_a_file_as_spark_writes_it_with_no_statistics(tmp_path):
     add = AddAction(file.name, file.stat().st_size, {}, 0, True, None)
     create_table_with_add_actions(str(tmp_path), Schema.from_arrow(table.schema), [add])
 
-    rows = collect(lambda p: p | DeltaSource(tmp_path).read(limit=5))
+    rows = rows_in(collect(lambda p: p | DeltaSource(tmp_path).read(limit=5)))
     good, bad = sorted(rows, key=lambda row: row.values["id"])
 
     assert (good.values, good.error) == ({"id": 1, "at": moments[0], "day": dt.date(1970, 1, 1)}, None)

@@ -4,14 +4,14 @@ import uuid
 
 from beam_llm.connectors.base import Write
 from beam_llm.connectors.files import FileSink, FileSource
+from beam_llm.core.block import to_blocks
 from beam_llm.core.row import Row
+from tests.connectors.support import rows_in
 from tests.support.pipelines import collect
 
 
 def rows_of(source, limit=None):
-    """The rows in file order: the steps of `source.read`, without the cost of a pipeline."""
-    reader = source._reader
-    return [row for piece in reader.pieces(source._files, limit) for row in reader.rows(piece)]
+    return rows_in(source.blocks(limit))
 
 
 def read(folder, name, contents, **options):
@@ -42,8 +42,8 @@ def stage(sink, write, *bundles):
     for bundle in bundles:
         step = sink.stage(write).fn
         step.start_bundle()
-        for row in bundle:
-            step.process(Row(dict(row)))
+        for block in to_blocks(map(Row, bundle), write.schema):
+            step.process(block)
         staged += [windowed.value for windowed in step.finish_bundle()]
     return staged
 

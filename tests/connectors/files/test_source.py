@@ -8,6 +8,7 @@ import pytest
 from beam_llm.connectors.files import FileSource, text
 from beam_llm.core.errors import ConfigurationError
 from tests.connectors.files.helpers import outcomes, read, rows_of, values
+from tests.connectors.support import rows_in
 from tests.support.pipelines import collect
 
 
@@ -17,8 +18,8 @@ def test_a_large_file_spreads_over_workers_and_keeps_its_line_numbers(tmp_path, 
     lines = [f'{n},"two\nlines"\n' if n % 50 else f"{n}\n" for n in range(1, 151)]
     (tmp_path / "in.csv").write_bytes(pack(("id,prompt\n" + "".join(lines)).encode()))
     source = FileSource(str(tmp_path / "in.csv"))
-    assert len(list(source._reader.pieces(source._files, None))) > 8
-    rows = collect(lambda p: p | source.read(), workers=4)
+    assert len(list(source.splits(None))) > 8
+    rows = rows_in(collect(lambda p: p | source.read(), workers=4))
     assert sorted(int(row.values["id"]) for row in rows if not row.error) == [n for n in range(151) if n % 50]
     errors = [item.partition(":")[0] for item in outcomes(rows) if isinstance(item, str)]
     assert sorted(errors) == ["line 100", "line 199", "line 298"]
@@ -28,7 +29,7 @@ def test_limit_takes_the_first_rows_of_the_files_in_order(tmp_path):
     for name in "cab":
         (tmp_path / f"{name}.txt").write_text(f"{name}1\n\n{name}2 \r\n")
     source = FileSource(str(tmp_path / "*.txt"), text_column="line")
-    rows = values(collect(lambda p: p | source.read(3), workers=2))
+    rows = values(rows_in(collect(lambda p: p | source.read(3), workers=2)))
     assert sorted(row["line"] for row in rows) == ["a1", "a2 ", "b1"]
 
 
@@ -67,7 +68,7 @@ def test_parquet_files_share_their_columns_and_split_by_row_group(tmp_path):
     pq.write_table(second, tmp_path / "b.parquet")
     source = FileSource(str(tmp_path / "*.parquet"))
     assert source.schema == pa.schema({"n": pa.int64(), "tag": pa.string()})
-    assert len(list(source._reader.pieces(source._files, None))) == 4
+    assert len(list(source.splits(None))) == 4
     assert values(rows_of(source, 6)) == [{"n": n, "tag": "x" if n == 5 else None} for n in range(6)]
 
 

@@ -1,0 +1,1 @@
+"""The steps between a row and its answer: encode, shuffle, deduplicate, checkpoint and send."""

@@ -1,0 +1,112 @@
+"""Side shuffles by hash. They carry hashes and stored replies, never rows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.transforms.window import GlobalWindows
+
+from beam_llm.inference.checkpoint import Checkpoint, read_file
+from beam_llm.inference.packing import Packed, Packer
+
+Keyed = tuple[int, Any]
+_BUFFER_BYTES = 32 << 20
+_ENTRY_BYTES = 256
+
+
+def repeated_keys(ids: beam.PCollection, packer: Packer) -> beam.PCollection:
+    """From lists of (hash of a row's key,), a (hash, count) for each key that several rows have."""
+    buckets = ids | "BucketKeys" >> _bucket(packer) | "GroupKeys" >> beam.GroupByKey()
+    return buckets | "FindRepeatedKeys" >> beam.FlatMap(_find_repeats)
+
+
+def split_requests(groups: beam.PCollection, packer: Packer) -> beam.PCollection:
+    """From lists of (fingerprint, group), the first group of each fingerprint that is in several."""
+    buckets = groups | "BucketRequests" >> _bucket(packer) | "GroupRequests" >> beam.GroupByKey()
+    return buckets | "FindSplitRequests" >> beam.FlatMap(_find_splits)
+
+
+def stored_replies(wanted: beam.PCollection, checkpoint: Checkpoint, packer: Packer) -> beam.PCollection:
+    """From lists of (fingerprint, range), each range's entries in the checkpoint."""
+    stored = (
+        wanted.pipeline
+        | "Start" >> beam.Impulse()
+        | "ListCheckpoint" >> beam.FlatMap(_list_files, checkpoint)
+        | "SpreadFiles" >> beam.Reshuffle()
+        | "ReadCheckpoint" >> beam.Map(_read_file)
+        | "BucketStored" >> _bucket(packer, is_stored=True)
+    )
+    return (
+        (stored, wanted | "BucketWanted" >> _bucket(packer))
+        | "StoredAndWanted" >> beam.Flatten()
+        | "GroupFingerprints" >> beam.GroupByKey()
+        | "MatchStored" >> beam.FlatMap(_match, packer).with_output_types(Keyed)
+    )
+
+
+def _bucket(packer: Packer, is_stored: bool = False) -> beam.PTransform:
+    return beam.ParDo(_Bucket(packer, is_stored)).with_output_types(Keyed)
+
+
+class _Bucket(beam.DoFn):
+    """Deals tuples into 256 buckets by the hash that they start with, many to an element."""
+
+    def __init__(self, packer: Packer, is_stored: bool) -> None:
+        self._packer, self._is_stored = packer, is_stored
+
+    def start_bundle(self) -> None:
+        self._buckets: dict[int, list[Any]] = defaultdict(list)
+        self._bytes = 0
+
+    def process(self, entries: Any) -> Iterator[Any]:
+        for entry in entries:
+            self._buckets[entry[0][-1]].append(entry)
+            self._bytes += _ENTRY_BYTES + (len(entry.response or "") if self._is_stored else 0)
+        if self._bytes >= _BUFFER_BYTES:
+            yield from self.finish_bundle()
+
+    def finish_bundle(self) -> Iterator[Any]:
+        buckets = self._buckets
+        self.start_bundle()
+        for number, entries in buckets.items():
+            packed = self._packer.pack(entries, len(entries))
+            yield GlobalWindows.windowed_value((number, (self._is_stored, packed)))
+
+
+def unpacked(parts: Iterable[tuple[bool, Packed]], *, stored: bool = False) -> Iterator[Any]:
+    """The items of those parts that are from the checkpoint, or of those that are not."""
+    return (item for is_stored, packed in parts if is_stored == stored for item in packed.unpack())
+
+
+def _find_repeats(bucket: Any) -> Iterator[Any]:
+    return ((key.hex(), count) for (key,), count in Counter(unpacked(bucket[1])).items() if count > 1)
+
+
+def _find_splits(bucket: Any) -> Iterable[Any]:
+    first: dict[bytes, bytes] = {}
+    split = set()
+    for fingerprint, group in unpacked(bucket[1]):
+        if (known := first.setdefault(fingerprint, group)) != group:
+            first[fingerprint] = min(known, group)
+            split.add(fingerprint)
+    return [(fingerprint, first[fingerprint]) for fingerprint in split]
+
+
+def _list_files(_: bytes, checkpoint: Checkpoint) -> Iterable[str]:
+    return checkpoint.earlier_files()
+
+
+def _read_file(path: str) -> Any:
+    return read_file(path)
+
+
+def _match(bucket: Any, packer: Packer) -> Iterator[Any]:
+    ranges = defaultdict(set)
+    for fingerprint, number in unpacked(bucket[1]):
+        ranges[fingerprint].add(number)
+    found = defaultdict(list)
+    for entry in unpacked(bucket[1], stored=True):
+        for number in ranges.get(entry.fingerprint, ()):
+            found[number].append(entry)
+    return ((number, (True, packer.pack(entries, len(entries)))) for number, entries in found.items())

@@ -1,0 +1,144 @@
+"""Sends ranges of requests, checkpoints each reply as it arrives, and gives back the answered rows."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from beam_llm.core.block import Block
+from beam_llm.core.progress import Monitor
+from beam_llm.core.response import TOKEN_COUNTS, token_counts
+from beam_llm.engine.client import engine_for
+from beam_llm.engine.wire import Reply
+from beam_llm.inference.checkpoint import Checkpoint, CheckpointEntry, CheckpointWriter
+from beam_llm.inference.deduplicate import Deduplicator, PendingBlock, PendingRequest
+from beam_llm.inference.workload import EncodedBlock, Workload
+
+# The next range is taken while the engine still has this many requests to start, so it never idles.
+_BACKLOG = 1024
+_MAX_PENDING_BYTES = 128 << 20
+_POLL_SECS = 0.05
+
+
+class Chunk(NamedTuple):
+    """Blocks that are sorted together. A range is one chunk unless it is too large to hold."""
+
+    blocks: Sequence[EncodedBlock]
+    memory: int
+
+
+class Answered(NamedTuple):
+    rows: Block
+    counts: Counter[str]
+    """Of this run's requests and their tokens, and of the rows that needed none."""
+    notes: tuple[str, ...]
+    """The engine's choices that can change answers."""
+
+
+@dataclass(eq=False)
+class _PendingChunk:
+    blocks: list[PendingBlock]
+    memory: int
+    awaited: list[futures.Future[None]]
+    rows_unsent: int
+
+
+class Sender:
+    """Keeps several ranges under way, so that one slow request does not hold up the engine.
+
+    A job's tasks share one engine. `close` must be called, whether or not all went well.
+    """
+
+    def __init__(self, workload: Workload, checkpoint: Checkpoint | None, monitor: Monitor) -> None:
+        self._workload, self._checkpoint, self._monitor = workload, checkpoint, monitor
+        self._engine = engine_for(workload.tasks[0].engine)
+        self._writer = CheckpointWriter(checkpoint) if checkpoint else None
+        self._pending: list[_PendingChunk] = []
+        self._is_checked = False
+
+    def send(
+        self, chunks: Iterable[Chunk], number: int = 0, stored: Iterable[CheckpointEntry] = ()
+    ) -> Iterator[Answered]:
+        """Submits a range. Returns once the engine needs more, having given all that is answered by then."""
+        retried = self._checkpoint.read_range(number) if self._checkpoint else ()
+        deduplicator = Deduplicator(self._workload, stored, retried)
+        submitted: list[futures.Future[None]] = []
+        for chunk in chunks:
+            blocks, requests = zip(*map(deduplicator.add, chunk.blocks), strict=True)
+            unsent = sorted(itertools.chain(*requests), key=lambda each: (each.key, each.task))
+            rows_unsent = sum(len(block.rows) for block in blocks) - sum(each.task == 0 for each in unsent)
+            # A row may also wait for a request of an earlier chunk.
+            self._pending.append(
+                pending := _PendingChunk(list(blocks), chunk.memory, [*submitted], rows_unsent)
+            )
+            for future in self._submit(unsent, number):
+                pending.awaited.append(future)
+                submitted.append(future)
+            del chunk, blocks, requests, unsent
+            yield from self._collect(until=self._has_room)
+
+    def drain(self) -> Iterator[Answered]:
+        """Waits for every reply."""
+        return self._collect(until=lambda: False)
+
+    def close(self) -> None:
+        """Withdraws what is unanswered, and makes the replies so far durable."""
+        self._engine.cancel(future for chunk in self._pending for future in chunk.awaited)
+        self._pending.clear()
+        if self._writer:
+            self._writer.close()
+
+    def _submit(self, unsent: Sequence[PendingRequest], number: int) -> Iterator[futures.Future[None]]:
+        tasks, size = self._workload.tasks, self._workload.batching.batch_size
+        self._monitor.raise_if_cancelled()
+        if unsent and not self._is_checked:
+            for task in tasks:
+                task.check_engine(self._engine)
+            self._is_checked = True
+        for batch in (unsent[start : start + size] for start in range(0, len(unsent), size)):
+            calls = [tasks[each.task].call(each.request) for each in batch]
+            yield self._engine.submit(calls, functools.partial(self._on_reply, number, batch))
+
+    def _on_reply(self, number: int, batch: Sequence[PendingRequest], index: int, reply: Reply) -> None:
+        request = batch[index]
+        request.slot.reply = reply
+        if self._writer:
+            self._writer.add(number, self._workload.tasks[request.task], request.id, reply)
+        reply.text = None
+        counts = {name: n or 0 for name, n in zip(TOKEN_COUNTS, token_counts(reply.body or {}), strict=True)}
+        self._monitor.add({"rows_answered": request.task == 0, **counts})
+
+    def _has_room(self) -> bool:
+        held = sum(chunk.memory for chunk in self._pending)
+        return self._engine.backlog <= _BACKLOG and held <= _MAX_PENDING_BYTES
+
+    def _collect(self, until: Callable[[], bool]) -> Iterator[Answered]:
+        while True:
+            self._monitor.raise_if_cancelled()
+            for chunk in [chunk for chunk in self._pending if all(map(_has_succeeded, chunk.awaited))]:
+                self._pending.remove(chunk)
+                self._monitor.add({"rows_settled": chunk.rows_unsent})
+                while chunk.blocks:
+                    yield self._answer(chunk.blocks.pop(0))
+            if not self._pending or until():
+                return
+            unfinished = {future for chunk in self._pending for future in chunk.awaited if not future.done()}
+            futures.wait(unfinished, _POLL_SECS, futures.FIRST_COMPLETED)
+
+    def _answer(self, block: PendingBlock) -> Answered:
+        replies = [[cast(Reply, slot.reply) for slot in slots] for slots in block.slots]
+        counts = block.counts
+        counts["requests"] = len(block.paid)
+        usages = [token_counts(cast(Reply, slot.reply).body or {}) for slot in block.paid]
+        for name, numbers in zip(TOKEN_COUNTS, zip(*usages, strict=True), strict=False):
+            counts[name] = sum(filter(None, numbers))
+        rows = self._workload.add_answers(block.rows, block.occurrences, replies)
+        return Answered(rows, counts, self._engine.notes)
+
+
+def _has_succeeded(future: futures.Future[None]) -> bool:
+    """Raises the engine's error if it has failed."""
+    return future.done() and future.result() is None

@@ -1,0 +1,227 @@
+"""A job's tasks and row options. It encodes rows and adds their answers, in plain Python."""
+
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pyarrow as pa
+
+from beam_llm.batching.config import PrefixBatchingConfig
+from beam_llm.batching.keys import ChatPrefixKeyFn, PromptPrefixKeyFn, stable_digest
+from beam_llm.core.block import Block
+from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
+from beam_llm.core.hashing import content_hash
+from beam_llm.engine.wire import Reply
+from beam_llm.tasks.base import EncodedRequest, Task
+from beam_llm.tasks.spec import GenerateSpec
+from beam_llm.user_code import describe_error, load_function, portable
+
+Requests = tuple[EncodedRequest | RowError, ...]
+"""One row's requests, in the order of the tasks."""
+
+GROUP_BYTES = 8
+_KEYED_ONLY = ("prefix_char_len", "prefix_delimiters", "prefix_shards")
+
+
+@dataclass
+class EncodedBlock:
+    """Rows, each with all of its requests and its place in the order."""
+
+    rows: Block
+    requests: list[Requests]
+    keys: list[bytes]
+    """The row's group if the workload has groups, then its first request's sort key and fingerprint."""
+
+    def take(self, indices: Sequence[int]) -> Self:
+        requests, keys = ([items[index] for index in indices] for items in (self.requests, self.keys))
+        return type(self)(self.rows.take(indices), requests, keys)  # type: ignore[arg-type]
+
+    @classmethod
+    def concat(cls, blocks: Sequence[Self]) -> Self:
+        return cls(
+            Block.concat([block.rows for block in blocks]),
+            [each for block in blocks for each in block.requests],
+            [key for block in blocks for key in block.keys],
+        )
+
+
+@dataclass(frozen=True)
+class Workload:
+    tasks: Sequence[Task]
+    batching: PrefixBatchingConfig
+    key_fn: Callable[[Any], Any] | None
+    prefix_column: str | None
+    pk_columns: tuple[str, ...]
+    keep_columns: tuple[str, ...] | None
+    is_bounded: bool
+
+    @classmethod
+    def of(cls, spec: GenerateSpec, *, bounded: bool, typed: bool) -> Self:
+        """`typed` says that the rows go to a table, whose every column needs a type."""
+        tasks = spec.tasks(typed=typed)
+        key_fn = load_function(spec.key_fn) if isinstance(spec.key_fn, str) else spec.key_fn
+        if isinstance(key_fn, PromptPrefixKeyFn | ChatPrefixKeyFn):
+            raise ConfigurationError(
+                "Here key_fn is a function of the row. Set prefix_char_len in its place."
+            )
+        keys = spec.pk_column or ()
+        kept = None if spec.keep_columns is None else tuple(dict.fromkeys((*keys, *spec.keep_columns)))
+        packed = portable(key_fn) if key_fn else None
+        return cls(tasks, _batching(spec, bounded), packed, spec.prefix_column, keys, kept, bounded)
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether something other than its prompt leads a row's place in the order."""
+        return bool(self.key_fn or self.prefix_column or self.batching.strategy == "off")
+
+    def input_columns(self) -> dict[str, str]:
+        """Each input column that is named, with the option that names it."""
+        return {
+            **dict.fromkeys(self.keep_columns or (), "keep_columns"),
+            **dict.fromkeys(self.pk_columns, "pk_column"),
+            **({self.prefix_column: "prefix_column"} if self.prefix_column else {}),
+            **{name: option for task in self.tasks for name, option in task.input_columns().items()},
+        }
+
+    def fields(self, task: Task) -> list[pa.Field]:
+        """The task's columns in the output."""
+        answer, *others = task.fields()
+        has_row_id = task is self.tasks[0] and not self.pk_columns
+        suffixes = ("_row_id", "_error") if has_row_id else ("_error",)
+        return [answer, *(pa.field(answer.name + suffix, pa.string()) for suffix in suffixes), *others]
+
+    def output_schema(self, schema: pa.Schema) -> pa.Schema:
+        """For an input of `schema`. A value that could not be read, or that the sink cannot hold, is null."""
+        own = {field.name: field.with_nullable(True) for field in schema}
+        kept = own if self.keep_columns is None else self.keep_columns
+        added = (field for task in self.tasks for field in self.fields(task))
+        return pa.schema([*(own.get(name, pa.field(name, pa.string())) for name in kept), *added])
+
+    def check_columns(self, names: Sequence[str], table: str) -> None:
+        for name, option in self.input_columns().items():
+            if name not in names:
+                raise ConfigurationError(
+                    f'column "{name}" is not in {table}.{did_you_mean(name, names)} '
+                    f"(columns: {', '.join(names)}; named by {option})"
+                )
+
+    def check_clashes(self, input_columns: Iterable[str]) -> None:
+        """Tables ignore the case of names, so this does too."""
+        ours = {field.name.casefold() for task in self.tasks for field in self.fields(task)}
+        kept = input_columns if self.keep_columns is None else self.keep_columns
+        if clash := next((name for name in kept if str(name).casefold() in ours), None):
+            raise ConfigurationError(
+                f'the input already has a column "{clash}". Choose another output_column, '
+                "or leave that one out of keep_columns."
+            )
+
+    def identify(self, rows: Block) -> Block:
+        """Gives each row that has no id the hash of its key, or else of its content."""
+        if None not in rows.ids:
+            return rows
+        for index, values in enumerate(rows.values(self.pk_columns or None)):
+            if self.pk_columns:
+                own = content_hash({name: values.get(name) for name in self.pk_columns})
+            else:
+                own = (
+                    content_hash(values, str(error))
+                    if (error := rows.errors[index])
+                    else content_hash(values)
+                )
+            rows.ids[index] = rows.ids[index] or own
+        return rows
+
+    def encode(self, rows: Block) -> EncodedBlock:
+        """Builds each row's requests, or their errors, and drops the columns that are no longer needed."""
+        rows = self.identify(rows)
+        errors = rows.errors
+        if self.pk_columns:
+            errors = [
+                a or self._null_key(b) for a, b in zip(errors, rows.values(self.pk_columns), strict=True)
+            ]
+        valid = [index for index, error in enumerate(errors) if not error]
+        asked = rows if len(valid) == len(rows) else rows.take(valid)
+        made = zip(*(task.requests(asked) for task in self.tasks), strict=True) if valid else iter(())
+        requests = [(error,) * len(self.tasks) if error else next(made) for error in errors]
+        keys = [_order_key(each, str(row_id)) for each, row_id in zip(requests, rows.ids, strict=True)]
+        if self.has_groups:
+            keys = list(map(bytes.__add__, self._groups(rows, requests), keys))
+        needs_all = self.keep_columns is None or any(task.reads_whole_row for task in self.tasks)
+        return EncodedBlock(rows if needs_all else rows.select(self.keep_columns or ()), requests, keys)
+
+    def prefix_key(self, values: Mapping[str, Any]) -> Any:
+        """The user's key for a row. Raises `RowError`."""
+        if self.key_fn is None:
+            return values.get(self.prefix_column or "")
+        try:
+            return self.key_fn(values)
+        except Exception as error:
+            raise RowError("invalid_input", f"key_fn raised {describe_error(error)}") from None
+
+    def add_answers(
+        self, rows: Block, occurrences: Sequence[int], replies: Sequence[Sequence[Reply]]
+    ) -> Block:
+        """The output rows, given each task's replies. A row's error is that of its first task to fail."""
+        output = rows if self.keep_columns is None else rows.select(self.keep_columns)
+        errors: list[RowError | None] = [None] * len(rows)
+        # A stream's ids are its messages' own, and need no number.
+        numbered = zip(rows.ids, occurrences, strict=True)
+        row_ids = [f"{row_id}-{number}" for row_id, number in numbered] if self.is_bounded else rows.ids
+        for task, own in zip(self.tasks, replies, strict=True):
+            answers, *others = task.columns(rows, own)
+            failed = [reply.error for reply in own]
+            if isinstance(answers, list):
+                failed = [a if isinstance(a, RowError) else e for a, e in zip(answers, failed, strict=True)]
+                answers = [None if e else a for a, e in zip(answers, failed, strict=True)]
+            fields = self.fields(task)
+            ids = [row_ids] if len(fields) > len(others) + 2 else []
+            messages = [error and str(error) for error in failed]
+            output = output.append_columns(fields, [answers, *ids, messages, *others])
+            errors = [first or error for first, error in zip(errors, failed, strict=True)]
+        return dataclasses.replace(output, errors=errors)
+
+    def _null_key(self, values: Mapping[str, Any]) -> RowError | None:
+        for name in self.pk_columns:
+            if values.get(name) is None:
+                return RowError("invalid_input", f'the key column "{name}" is null.')
+        return None
+
+    def _groups(self, rows: Block, requests: list[Requests]) -> Iterable[bytes]:
+        """What leads each row's place in the order. A row whose key cannot be made fails, in `requests`."""
+        if self.batching.strategy == "off":
+            return (moment.to_bytes(GROUP_BYTES) for moment in itertools.count(time.time_ns()))
+        groups = [bytes(GROUP_BYTES)] * len(rows)
+        for index, values in enumerate(rows.values(None if self.key_fn else [str(self.prefix_column)])):
+            if not all(isinstance(request, RowError) for request in requests[index]):
+                try:
+                    groups[index] = stable_digest(self.prefix_key(values))
+                except RowError as error:
+                    requests[index] = (error.with_traceback(None),) * len(self.tasks)
+        return groups
+
+
+def _order_key(requests: Requests, row_id: str) -> bytes:
+    """It ends in the fingerprint, so that equal requests meet in one range. So do equal rows that failed."""
+    for request in requests:
+        if not isinstance(request, RowError):
+            return request.sort_key + request.fingerprint
+    return row_id.encode()
+
+
+def _batching(spec: GenerateSpec, bounded: bool) -> PrefixBatchingConfig:
+    if spec.prefix_batching != "keyed" and (bounded or spec.prefix_batching == "off"):
+        spec.refuse(*_KEYED_ONLY, because='unless prefix_batching is "keyed"')
+    if bounded:
+        spec.refuse("max_batch_duration_secs", because="on bounded input, where no row waits on a timer")
+    return PrefixBatchingConfig(
+        None,
+        spec.prefix_char_len,
+        spec.prefix_delimiters,
+        spec.prefix_shards,
+        spec.prefix_batching,
+        batch_size=spec.batch_size,
+        max_batch_duration_secs=spec.max_batch_duration_secs,
+    )

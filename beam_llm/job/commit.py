@@ -1,0 +1,123 @@
+"""The end of a job: the gate, the commit and the report. It is in the graph: the launcher may be gone."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from beam_llm.connectors.base import Sink, Staged, Write
+from beam_llm.core import progress, storage
+from beam_llm.core.errors import BeamLLMError, ConfigurationError, JobError
+from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.job.resume import RunRecord
+from beam_llm.job.tally import Tally
+
+
+@dataclasses.dataclass(frozen=True)
+class CommitContext:
+    """What the last step needs to judge, commit and report."""
+
+    sink: Sink
+    write: Write
+    checkpoint: Checkpoint
+    keeps_checkpoint: bool
+    record: RunRecord
+    max_error_rate: float | None
+    guards_rows: bool
+    """Whether the destination has rows that an empty input must not replace."""
+    is_committed: bool
+    """Whether an earlier launch made this run's commit, so that there is nothing left to do."""
+    report_paths: tuple[str, ...]
+    """The one that the run's handle reads, then the user's."""
+    facts: dict[str, Any]
+    """The part of the report that is known at launch."""
+    monitor: progress.Monitor
+
+
+def finish(context: CommitContext, rows_read: int, tally: Tally, staged: Sequence[Staged]) -> None:
+    with context.monitor.commit_lock():
+        context.monitor.raise_if_cancelled()
+        context.monitor.set_status("Committing")
+        try:
+            _gate(context, rows_read, tally, sum(part.rows for part in staged))
+        except BeamLLMError as error:
+            fail(context, error, tally.summary())
+            raise
+        context.sink.commit(staged, context.write)
+        _conclude(context, tally)
+
+
+def finish_committed(context: CommitContext) -> None:
+    """Ends a run whose commit an earlier launch made."""
+    with context.monitor.commit_lock():
+        note = f'run "{context.write.token}" had already committed, so nothing was read or written'
+        _conclude(context, Tally(notes={note}))
+
+
+def _conclude(context: CommitContext, tally: Tally) -> None:
+    for attempt in context.record.attempts:
+        _clean_up(context.sink.clean_up, dataclasses.replace(context.write, attempt=attempt))
+    write_report(context, "DONE", tally.summary())
+    # Once the record is gone, the same command is a new run.
+    if context.keeps_checkpoint:
+        storage.remove_file(context.record.path)
+    else:
+        storage.remove_folder(context.checkpoint.root)
+
+
+def fail(context: CommitContext, error: BaseException | None, summary: dict[str, Any] | None = None) -> None:
+    """Reports a failure, or with no `error` a cancellation, and removes what was staged."""
+    _clean_up(context.sink.clean_up, context.write)
+    details = dict(summary or {})
+    if error:
+        details["error"] = (
+            str(error) if isinstance(error, BeamLLMError) else f"{type(error).__name__}: {error}"
+        )
+        details["error_kind"] = "configuration" if isinstance(error, ConfigurationError) else "job"
+    write_report(context, "FAILED" if error else "CANCELLED", details)
+
+
+def write_report(context: CommitContext, status: str, details: dict[str, Any]) -> None:
+    facts = dict(context.facts)
+    seconds = round(time.time() - facts.pop("started"), 1)
+    text = json.dumps({"status": status, **facts, **details, "seconds": seconds}, indent=2)
+    own, *users = context.report_paths
+    for path in users:
+        try:
+            storage.write(path, f"{text}\n".encode())
+        except Exception as error:  # That must not hide how the job ended.
+            progress.warn(f"Could not write the report {path} ({error})")
+    storage.write(own, f"{text}\n".encode())
+
+
+def overwrite_refused(sink: Sink, new: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{sink.name} has rows, and this run would replace them with {new}. "
+        'Say which you mean: table_operation="overwrite" or "append".'
+    )
+
+
+def _gate(context: CommitContext, rows_read: int, tally: Tally, rows_staged: int) -> None:
+    if rows_staged != rows_read:
+        raise JobError(
+            f"{rows_read:,} rows were read but {rows_staged:,} were staged, so nothing was committed. "
+            "The runner lost or repeated rows. Run the job again: finished answers are kept."
+        )
+    if tally.too_many_errors(context.max_error_rate):
+        code, _ = tally.errors.most_common(1)[0]
+        raise JobError(
+            f"{tally.errors.total():,} of {rows_read:,} rows failed, so nothing was committed. "
+            f"Most often: {code}: {tally.examples[code]}\n"
+            "Fix that, or raise max_error_rate to keep them as error rows. Finished answers are kept."
+        )
+    if not rows_read and context.guards_rows:
+        raise overwrite_refused(context.sink, "none, because the input is empty")
+
+
+def _clean_up(action: Callable[[Any], None], argument: Any) -> None:
+    """Clean-up errors only warn."""
+    try:
+        action(argument)
+    except Exception as error:
+        progress.warn(f"Could not remove staged files ({error})")

@@ -1,0 +1,118 @@
+"""A batch job's launch checks. They come before the pipeline starts, and so before a GPU is paid for."""
+
+import os
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+from beam_llm.connectors.base import Sink, Source, Write
+from beam_llm.connectors.locations import Cloud, open_sink, open_source
+from beam_llm.core import storage
+from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.progress import monitor_for
+from beam_llm.engine.locate import find_vllm
+from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.inference.packing import Packer
+from beam_llm.inference.workload import Workload
+from beam_llm.job.commit import CommitContext, overwrite_refused
+from beam_llm.job.execute import SPILL_FOLDER
+from beam_llm.job.pipeline import BatchJob
+from beam_llm.job.resume import RunRecord, default_checkpoint
+from beam_llm.job.spec import JobSpec
+
+# One thread keeps the engine busy. More are only for waiting on remote storage.
+_THREADS_FOR_REMOTE_STORAGE = 8
+
+
+def open_input(spec: JobSpec, beam_options: Mapping[str, Any]) -> tuple[Source, Workload]:
+    """The input and what will be done with it, checked against each other. Writes nothing."""
+    workload = Workload.of(spec, bounded=True, typed=True)
+    read = {name for task in workload.tasks for name in task.input_columns()}
+    text_column = read.pop() if len(read) == 1 else spec.prompt_column
+    wanted = list(workload.input_columns())
+    source = open_source(spec.input_source, spec, Cloud.of(beam_options), wanted, text_column)
+    if source.schema.names:  # An empty file of JSON has none.
+        workload.check_columns(source.schema.names, source.name)
+    workload.check_clashes(source.schema.names)
+    return source, workload
+
+
+def checkpoint_root(spec: JobSpec, beam_options: Mapping[str, Any], source: Source, sink: Sink) -> str:
+    if spec.checkpoint_path:
+        return storage.absolute(spec.checkpoint_path)
+    # A trial has a folder of its own, since its success must not remove an unfinished run's answers.
+    names = (source.identity(), spec.model_name, sink.identity(), bool(spec.limit))
+    return default_checkpoint(beam_options.get("temp_location"), *names)
+
+
+def prepare_batch(
+    spec: JobSpec, beam_options: Mapping[str, Any], own_report: str, local_folder: str | None
+) -> BatchJob:
+    """Raises `ConfigurationError`. `local_folder` is that of a local run."""
+    started, attempt = time.time(), uuid.uuid4().hex
+    if spec.is_local and not spec.endpoint:
+        find_vllm(spec.vllm_executable)
+    sink = open_sink(spec.output_table, Cloud.of(beam_options))
+    source, workload = open_input(spec, beam_options)
+    engine = workload.tasks[0].engine
+    if clash := next(filter(sink.replaces, source.places()), None):
+        raise ConfigurationError(
+            f"the output {sink.name} is also the input ({clash}). Choose another output."
+        )
+
+    root = checkpoint_root(spec, beam_options, source, sink)
+    # Another prompt or model is another run, even with one checkpoint and one output.
+    request = (engine.answer_key, *(task.identity for task in workload.tasks), spec.output_column, spec.limit)
+    record = RunRecord.find(root, attempt, source.identity(), sink.identity(), spec.table_operation, *request)
+    # An overwrite can be repeated, and must be if the input has changed since.
+    token = spec.run_id or (record.token if spec.table_operation == "append" else attempt)
+    write = Write(
+        workload.output_schema(source.schema), spec.table_operation, token, attempt, spec.partition_by
+    )
+    sink.check(write)
+    is_committed = (bool(spec.run_id) or len(record.attempts) > 1) and sink.is_committed(write)
+    guards_rows = not (is_committed or spec.given("table_operation")) and sink.has_rows()
+    if guards_rows and spec.limit:
+        raise overwrite_refused(sink, f"only {spec.limit} rows, because of limit")
+    if spec.report:
+        _check_report(storage.absolute(spec.report), source, sink)
+    record.save()
+
+    facts = {
+        "model_name": spec.model_name,
+        "model_identity": engine.model_identity,
+        "input_source": source.name,
+        "output_table": spec.output_table,
+        "table_operation": spec.table_operation,
+        "run_id": token,
+        "checkpoint_path": root,
+        "started": started,
+    }
+    context = CommitContext(
+        sink,
+        write,
+        Checkpoint(root, attempt),
+        bool(spec.checkpoint_path),
+        record,
+        spec.max_error_rate,
+        guards_rows,
+        is_committed,
+        (own_report, *([storage.absolute(spec.report)] if spec.report else [])),
+        facts,
+        monitor_for(local_folder),
+    )
+    if local_folder is None:
+        return BatchJob(source, spec.limit, workload, context, Packer(), threads=None)
+    is_remote = not all(map(os.path.isabs, (*source.places(), root)))
+    threads = beam_options.get("direct_num_workers", _THREADS_FOR_REMOTE_STORAGE if is_remote else 1)
+    return BatchJob(source, spec.limit, workload, context, Packer(f"{local_folder}/{SPILL_FOLDER}"), threads)
+
+
+def _check_report(path: str, source: Source, sink: Sink) -> None:
+    if sink.replaces(path) or path in source.places():
+        raise ConfigurationError(f"report {path} is the job's input or output. Choose another file.")
+    try:
+        storage.write(path, b'{"status": "RUNNING"}\n')
+    except Exception as error:  # Each file system has errors of its own.
+        raise ConfigurationError(f"report: cannot write {path} ({error}).") from None

@@ -1,0 +1,92 @@
+"""From a request to the tokens that the engine would see."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from beam_llm.core.errors import BeamLLMError, ConfigurationError
+from beam_llm.core.options import ModelOptions
+from beam_llm.core.request import Api, Prompt
+from beam_llm.engine.command import user_flags
+from beam_llm.engine.spec import EngineSpec, no_chat_template
+from beam_llm.models import ResolvedModel, read_model_file, resolve_model
+from beam_llm.planning.chat import ChatTemplate
+
+
+def find_model(engine: EngineSpec) -> ResolvedModel:
+    """The job's model. Behind an endpoint, the one that the server says it loaded, or that of its name."""
+    if engine.model:
+        return engine.model
+    faults = []
+    for name in dict.fromkeys((*engine.served, engine.options.model_name)):
+        try:
+            return resolve_model(ModelOptions.parse(model_name=name))
+        except BeamLLMError as error:
+            faults.append(str(error).removeprefix("model_name: "))
+    raise ConfigurationError(
+        f"a plan needs the tokenizer of the endpoint's model, and found none: {' '.join(faults)} "
+        "Leave endpoint out, and give the model's Hugging Face id or folder as model_name."
+    )
+
+
+class Encoder:
+    """A model's tokenizer and, for the chat API, its chat template."""
+
+    def __init__(self, engine: EngineSpec, model: ResolvedModel, api: Api) -> None:
+        self._tokenizer = _load_tokenizer(model, engine.options)
+        self._chat = _load_chat_template(engine, model) if api == "chat" else None
+
+    def render(self, prompt: Prompt, fields: Mapping[str, Any]) -> str:
+        """Raises `RowError`."""
+        return self._chat.render(prompt, fields) if self._chat else str(prompt)  # type: ignore[arg-type]
+
+    def encode(self, text: str, fields: Mapping[str, Any]) -> list[int]:
+        # A chat template writes its own special tokens.
+        special = bool(fields.get("add_special_tokens", self._chat is None))
+        return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))
+
+
+def _load_tokenizer(model: ResolvedModel, options: ModelOptions) -> Any:
+    cure = "Load the tokenizer with transformers, and save it into a copy of the model with save_pretrained."
+    if (data := read_model_file(model, "tokenizer.json", options)) is None:
+        raise ConfigurationError(f"{model.name} has no tokenizer.json, which a plan needs. {cure}")
+    try:
+        # Some are saved with the truncation and padding of their training.
+        whole = {**json.loads(data), "truncation": None, "padding": None}
+        tokenizer = Tokenizer.from_str(json.dumps(whole))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From release 1.0.
+    except Exception as error:  # Before 1.0, the library raises plain `Exception`.
+        raise ConfigurationError(
+            f"cannot load the tokenizer.json of {model.name} ({error}). {cure}"
+        ) from None
+
+
+def _load_chat_template(engine: EngineSpec, model: ResolvedModel) -> ChatTemplate:
+    flags = user_flags(engine.options)
+    flagged = str(flags.get("chat-template") or "")
+    source = Path(flagged).read_text() if os.path.isfile(flagged) else flagged
+    if not (source := source or engine.chat_template or model.chat_template or ""):
+        raise no_chat_template(model.name)
+    variables = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        settings = _as_mapping(read_model_file(model, file, engine.options), f"the {file} of {model.name}")
+        for name, token in settings.items():
+            text = token.get("content") if isinstance(token, dict) else token
+            if name.endswith("_token") and isinstance(text, str):
+                variables[name] = text
+    name = "default-chat-template-kwargs"
+    return ChatTemplate(source, {**variables, **_as_mapping(flags.get(name), name)})
+
+
+def _as_mapping(value: Any, what: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(value) if isinstance(value, str | bytes) else value or {})
+    except (TypeError, ValueError):
+        raise ConfigurationError(f"{what} is not a JSON object. Correct it.") from None

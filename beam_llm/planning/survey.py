@@ -1,0 +1,127 @@
+"""Reads the input once, and finds the requests that the job would send."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from beam_llm.batching.prompts import prompt_bytes, sort_key
+from beam_llm.core.block import Block
+from beam_llm.core.errors import RowError
+from beam_llm.inference.checkpoint import Checkpoint, RequestId, find_reply, read_file
+from beam_llm.inference.workload import Workload
+from beam_llm.tasks.base import EncodedRequest, Task
+
+# Requests are held in memory, so reading stops at either of these.
+MAX_ROWS = 1_000_000
+MAX_HELD_CHARS = 2**29
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    """A request. It keeps the columns that make its prompt, since rows share those and not prompts."""
+
+    values: dict[str, Any]
+    size: int
+    max_tokens: int
+    sort_key: bytes
+    order_key: bytes
+    """Its place in the job's order, which a key of the user's may lead."""
+    rows: int = 0
+
+
+@dataclass
+class Survey:
+    rows: int = 0
+    reused_rows: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    """Rows by error code."""
+    error_examples: dict[str, str] = field(default_factory=dict)
+    first: Pending | None = None
+    pending: list[Pending] = field(default_factory=list)
+    """In the input's order."""
+    is_whole: bool = True
+
+
+def take_survey(
+    blocks: Iterable[Block], workload: Workload, columns: Sequence[str] | None, checkpoint: Checkpoint | None
+) -> Survey:
+    """`columns` are those that make a prompt, or None for all."""
+    survey, requests, pk_columns = Survey(), _Requests(workload.tasks[0], columns), workload.pk_columns
+    outcomes: list[tuple[str | None, Pending | RowError]] = []
+    for values, row_id, request, order_key in _encoded_rows(blocks, workload):
+        if len(outcomes) >= MAX_ROWS or requests.held_chars >= MAX_HELD_CHARS:
+            survey.is_whole = False
+            break
+        has_key = pk_columns and all(values.get(name) is not None for name in pk_columns)
+        outcome = request if isinstance(request, RowError) else requests.add(values, request, order_key)
+        outcomes.append((row_id if has_key else None, outcome))
+
+    survey.rows = len(outcomes)
+    keys = Counter(key for key, _ in outcomes if key)
+    shared_key = RowError("duplicate_key", f"several rows have one {', '.join(pk_columns)}.")
+    for key, outcome in outcomes:
+        outcome = shared_key if key and keys[key] > 1 else outcome
+        if isinstance(outcome, RowError):
+            survey.errors[outcome.code] += 1
+            survey.error_examples.setdefault(outcome.code, outcome.message)
+        else:
+            outcome.rows += 1
+            survey.first = survey.first or outcome
+    if checkpoint:
+        survey.reused_rows = _drop_answered(requests.by_id, checkpoint, workload.tasks[0])
+    survey.pending = [pending for pending in requests.by_id.values() if pending.rows]
+    return survey
+
+
+def _encoded_rows(blocks: Iterable[Block], workload: Workload) -> Iterator[tuple[Any, ...]]:
+    for block in blocks:
+        encoded = workload.encode(block)
+        firsts = (requests[0] for requests in encoded.requests)
+        yield from zip(block.values(), encoded.rows.ids, firsts, encoded.keys, strict=True)
+
+
+def _drop_answered(requests: dict[RequestId, Pending], checkpoint: Checkpoint, task: Task) -> int:
+    """Gives the number of rows that waited for what it dropped."""
+    if not (files := checkpoint.earlier_files()):
+        return 0
+    by_fingerprint = defaultdict(list)
+    for wanted in requests:
+        by_fingerprint[wanted.fingerprint, wanted.occurrence].append(wanted)
+    rows = 0
+    for stored in (stored for path in files for stored in read_file(path)):
+        for wanted in by_fingerprint.get((stored.fingerprint, stored.occurrence), ()):
+            if wanted in requests and find_reply(task, [stored], wanted.limit):
+                rows += requests.pop(wanted).rows
+    return rows
+
+
+class _Requests:
+    def __init__(self, task: Task, columns: Sequence[str] | None) -> None:
+        self.by_id: dict[RequestId, Pending] = {}
+        self.held_chars = 0
+        self._task, self._columns = task, columns
+        self._texts: dict[str, str] = {}
+        self._occurrences: Counter[bytes] = Counter()
+
+    def add(self, row: dict[str, Any], request: EncodedRequest, order_key: bytes) -> Pending:
+        occurrence = self._occurrences[request.fingerprint]
+        if not request.is_shared:  # Its fingerprint holds the row's identity.
+            self._occurrences[request.fingerprint] += 1
+        wanted = RequestId(request.fingerprint, occurrence, request.limit)
+        if wanted not in self.by_id:
+            values = {
+                name: self._hold(row.get(name)) for name in (row if self._columns is None else self._columns)
+            }
+            text = prompt_bytes(self._task.prompt(request)) or b""
+            self.by_id[wanted] = Pending(values, len(text), request.limit, sort_key(text), order_key)
+        return self.by_id[wanted]
+
+    def _hold(self, value: Any) -> Any:
+        """Equal texts are held once."""
+        if not isinstance(value, str):
+            self.held_chars += len(str(value))
+            return value
+        if value not in self._texts:
+            self.held_chars += len(value)
+        return self._texts.setdefault(value, value)

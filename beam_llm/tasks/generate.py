@@ -1,0 +1,160 @@
+"""The task that generates text: one prompt and one answer for each row."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import orjson
+import pyarrow as pa
+
+from beam_llm.batching.prompts import sort_key
+from beam_llm.core.block import Block
+from beam_llm.core.errors import ConfigurationError, RowError
+from beam_llm.core.hashing import content_hash, digest
+from beam_llm.core.options import EngineOptions
+from beam_llm.core.request import PROMPT_FIELDS, STREAM_FIELDS, Prompt, Request, encode
+from beam_llm.core.response import Response
+from beam_llm.core.stream import Chunk
+from beam_llm.engine.client import Engine
+from beam_llm.engine.command import user_flags
+from beam_llm.engine.spec import EngineSpec
+from beam_llm.engine.wire import ROUTES, Call, Reply
+from beam_llm.schemas import OutputSchema, choices_schema, compile_schema
+from beam_llm.tasks.base import EncodedRequest, Task
+from beam_llm.tasks.canary import require_constraint
+from beam_llm.tasks.columns import OutputColumns
+from beam_llm.tasks.formatters import load_formatter
+from beam_llm.tasks.prompts import Prompter
+from beam_llm.tasks.spec import GenerateSpec
+
+
+class GenerateTask(Task):
+    """A spec made ready to run: the model pinned, files read, schemas compiled and users' code packed.
+
+    `typed` says that the rows go to a table, whose every column needs a type.
+    """
+
+    def __init__(self, spec: GenerateSpec, *, typed: bool) -> None:
+        engine = EngineSpec.resolve(spec.group(EngineOptions), spec.api, spec.text_of("chat_template"))
+        if spec.endpoint and (typed or spec.checkpoint_path):
+            engine = engine.with_served_model()
+        elif not spec.endpoint:
+            engine = dataclasses.replace(engine, machine=spec.machine())
+        stored = engine.model if spec.auto_build_prompt else None
+        schema = _schema(spec, stored.output_schema if stored else None)
+        if schema and spec.api == "completions" and engine.reasoning_parser and not spec.reasoning_parser:
+            # With a parser, vLLM constrains only what follows the thinking, and a raw prompt starts none.
+            options = engine.options.model_copy(update={"reasoning_parser": "none"})
+            engine = dataclasses.replace(engine, options=options)
+        _check_tools(spec)
+        formatter = None if spec.output_formatter is None else load_formatter(spec.output_formatter)
+        answer_type = schema.arrow_type if schema else pa.string()
+        if formatter and formatter.arrow_type is not None:
+            answer_type = formatter.arrow_type
+        elif formatter and not (typed or (formatter.stream and spec.checkpoint_path)):
+            answer_type = None
+
+        self.engine = engine
+        self.route = ROUTES[spec.api]
+        self.reads_whole_row = formatter is not None
+        self.prompter = Prompter.of(spec, schema, stored.prompt_template if stored else None)
+        self.output = OutputColumns(
+            spec.output_column,
+            answer_type,
+            schema,
+            formatter,
+            has_reasoning=bool(engine.reasoning_parser),
+            has_logprobs=spec.logprobs is not None,
+        )
+        self._listener = formatter if formatter and formatter.stream else None
+        self.value_type = answer_type if self._listener else None
+
+    @property
+    def identity(self) -> str:
+        # This very text is hashed into the names of stored run records.
+        return repr(self.prompter)
+
+    def input_columns(self) -> dict[str, str]:
+        return self.prompter.columns()
+
+    def fields(self) -> list[pa.Field]:
+        return self.output.fields()
+
+    def requests(self, rows: Block) -> list[EncodedRequest | RowError]:
+        requests: list[EncodedRequest | RowError] = []
+        values = rows.values(None if self._listener else self.prompter.columns_read)
+        for row, row_id in zip(values, rows.ids, strict=True):
+            try:
+                requests.append(self.encode(self.prompter.request(row), row, row_id))
+            except RowError as error:
+                requests.append(error.with_traceback(None))
+        return requests
+
+    def encode(self, request: Request, row: Mapping[str, Any], row_id: str | None) -> EncodedRequest:
+        """Raises `RowError`."""
+        prompt = encode(request.prompt)
+        fields = {**self.prompter.fields, **request.params}
+        head = {PROMPT_FIELDS[self.prompter.api]: orjson.Fragment(prompt)}
+        tail = {"model": self.engine.options.model_name, **(STREAM_FIELDS if self._listener else {})}
+        body = encode({**head, **fields, **tail})
+
+        samples = fields["temperature"] != 0
+        # A greedy answer that ended by itself is the same under any limit that it fits in.
+        limit = fields["max_tokens"] if samples else fields.pop("max_tokens")
+        owner = [row_id] if samples else []
+        if self._listener:
+            owner += [self._listener.identity, str(self.value_type), content_hash(row)]
+        # Only the fields themselves are sorted: the order inside a schema shapes the answer.
+        identity = encode([self.engine.answer_key, orjson.Fragment(prompt), sorted(fields.items()), owner])
+        context = row if self._listener else None
+        return EncodedRequest(digest(identity), body, sort_key(prompt), limit, not samples, context)
+
+    def columns(self, rows: Block, replies: Sequence[Reply]) -> list[Any]:
+        return self.output.fill(rows.values() if self.reads_whole_row else [{}] * len(rows), replies)
+
+    def call(self, request: EncodedRequest) -> Call:
+        listener = functools.partial(self._listen, request.context) if self._listener else None
+        return Call(self.route, request.body, listener)
+
+    def prompt(self, request: EncodedRequest) -> Prompt:
+        return orjson.loads(request.body)[PROMPT_FIELDS[self.prompter.api]]
+
+    def check_engine(self, engine: Engine) -> None:
+        if self.output.schema:
+            require_constraint(engine, self.prompter.api, self.output.schema, self.prompter.fields)
+
+    def holds_under(self, reply: Reply, sent_limit: int, limit: int) -> bool:
+        response = Response(reply.body or {})
+        return (
+            response.finish_reason != "length" and (response.usage.completion_tokens or sent_limit) <= limit
+        )
+
+    def depends_on_server(self, reply: Reply, limit: int) -> bool:
+        """vLLM lowers a limit that does not fit beside the prompt, and does not say so."""
+        body = reply.body or {}
+        allowed = limit * [choice.get("finish_reason") for choice in body["choices"]].count("length")
+        return bool(allowed) and (Response(body).usage.completion_tokens or allowed) < allowed
+
+    def _listen(self, row: Mapping[str, Any], chunks: Iterator[Chunk]) -> Any:
+        assert self._listener
+        return self.output.typed(self._listener.apply(row, chunks))
+
+
+def _schema(spec: GenerateSpec, stored: dict[str, Any] | None) -> OutputSchema | None:
+    if spec.output_choices_file:
+        lines = (spec.text_of("output_choices") or "").splitlines()
+        return choices_schema([line.strip() for line in lines if line.strip()])
+    if spec.output_choices is not None:
+        return choices_schema(spec.output_choices)
+    given = spec.text_of("output_schema")
+    chosen = stored if given is None else given
+    return None if chosen is None else compile_schema(chosen)
+
+
+def _check_tools(spec: GenerateSpec) -> None:
+    if spec.tools and not spec.endpoint and "tool-call-parser" not in user_flags(spec):
+        raise ConfigurationError(
+            "tools need the parser for this model's way of calling them. Set, for example, "
+            'vllm_server_kwargs={"enable-auto-tool-choice": true, "tool-call-parser": "hermes"}.'
+        )

@@ -1,0 +1,158 @@
+"""From a row to its request."""
+
+import functools
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from beam_llm.core.errors import ConfigurationError, RowError
+from beam_llm.core.request import Api, Prompt, Request, as_messages, flatten_params, row_params
+from beam_llm.schemas import OutputSchema
+from beam_llm.tasks.spec import GenerateSpec
+from beam_llm.tasks.templates import Template
+
+_PASSED_AS_NAMED = (
+    *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "repetition_penalty"),
+    *("seed", "stop", "n", "logprobs", "tools", "chat_template_kwargs", "extra_body"),
+)
+
+
+@dataclass(frozen=True)
+class Prompter:
+    api: Api
+    fields: dict[str, Any]
+    """The request fields that all rows share."""
+    prompt_column: str
+    messages_column: str | None
+    params_column: str | None
+    template: Template | None
+    system: Template | None
+
+    @classmethod
+    def of(cls, spec: GenerateSpec, schema: OutputSchema | None, stored_template: str | None) -> Self:
+        """`stored_template` is the model's own, for when the options name no prompt."""
+        constants: dict[str, Any] = {"output_schema": schema.prompt_text} if schema else {}
+        if schema and schema.choices:
+            constants["output_choices"] = list(schema.choices)
+        source = spec.text_of("prompt_template")
+        if source is None and not spec.given("prompt_column", "messages_column"):
+            source = stored_template
+        system = spec.text_of("system_prompt")
+
+        given = {name: value for name in _PASSED_AS_NAMED if (value := getattr(spec, name)) is not None}
+        fields = flatten_params(
+            _in_api_terms({"max_tokens": spec.max_new_tokens, **given}, spec.api), spec.api
+        )
+        if schema and (clash := fields.keys() & {"response_format", "structured_outputs"}):
+            raise ConfigurationError(f"extra_body sets {clash.pop()} beside a schema. Give one of them.")
+        prompter = cls(
+            spec.api,
+            {**fields, **(schema.constraint if schema else {})},
+            spec.prompt_column,
+            spec.messages_column,
+            spec.params_column,
+            None if source is None else Template(source, "prompt_template", constants),
+            Template(system, "system_prompt", constants) if system else None,
+        )
+        prompter.columns()  # Parses the templates.
+        parts = [part for part in (prompter.template, prompter.system) if part]
+        if prompter.template and spec.temperature == 0 and all(part.is_constant() for part in parts):
+            raise ConfigurationError(
+                "prompt_template uses no column, so every row would get the same answer. "
+                "Write a column in double braces: {{ name }}."
+            )
+        return prompter
+
+    def columns(self) -> dict[str, str]:
+        """Each column that it reads, with the option that names it."""
+        columns = {name: t.option for t in (self.system, self.template) if t for name in t.columns()}
+        if self.messages_column:
+            columns[self.messages_column] = "messages_column"
+        elif not self.template:
+            columns[self.prompt_column] = "prompt_column"
+        if self.params_column:
+            columns[self.params_column] = "params_column"
+        return columns
+
+    @functools.cached_property
+    def columns_read(self) -> list[str] | None:
+        """None for all: through `row`, a template can reach columns that it does not name."""
+        reads_all = any(template.reads_whole_row() for template in (self.template, self.system) if template)
+        return None if reads_all else list(self.columns())
+
+    def request(self, values: Mapping[str, Any]) -> Request:
+        """Its `params` are the row's own alone. Raises `RowError`."""
+        return Request(self._prompt(values), self._params(values))
+
+    def _prompt(self, values: Mapping[str, Any]) -> Prompt:
+        if self.messages_column:
+            messages = self._messages(values, self.messages_column)
+        else:
+            text = self.template.render(values) if self.template else _text(values, self.prompt_column)
+            if not text.strip():
+                raise RowError("invalid_input", "the prompt is empty.")
+            if self.api == "completions":
+                return text
+            messages = [{"role": "user", "content": text}]
+        if self.system and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.system.render(values)})
+        return messages
+
+    def _messages(self, values: Mapping[str, Any], column: str) -> list[Any]:
+        messages = as_messages(_parsed(_required(values, column), column))
+        if messages is None:
+            raise RowError("invalid_input", f'"{column}" is not a list of messages that each have a role.')
+        return [{"role": message["role"], **_without_nulls(dict(message))} for message in messages]
+
+    def _params(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        if not self.params_column or values.get(self.params_column) in (None, ""):
+            return {}
+        params = _parsed(values[self.params_column], self.params_column)
+        if isinstance(params, list) and all(isinstance(pair, tuple) for pair in params):  # An Arrow map.
+            params = dict(params)
+        if not isinstance(params, Mapping):
+            raise RowError("invalid_input", f'"{self.params_column}" is not a mapping of parameters.')
+        fields = row_params(_in_api_terms(_without_nulls(dict(params)), self.api), self.api)
+        limit = fields.get("max_tokens", 1)
+        if not isinstance(limit, int | float) or not 0 < limit < 2**31 or limit % 1:
+            raise RowError("invalid_input", f"max_tokens must be a whole number above 0, not {limit!r}.")
+        return {**fields, "max_tokens": int(limit)} if "max_tokens" in fields else fields
+
+
+def _in_api_terms(params: dict[str, Any], api: Api) -> dict[str, Any]:
+    """Our options' spelling is good in a row's parameters too."""
+    if "max_new_tokens" in params:
+        params["max_tokens"] = params.pop("max_new_tokens")
+    if api == "chat" and type(params.get("logprobs")) is int:
+        params.update(top_logprobs=params["logprobs"], logprobs=True)
+    return params
+
+
+def _required(values: Mapping[str, Any], column: str) -> Any:
+    if (value := values.get(column)) is None:
+        raise RowError("invalid_input", f'"{column}" is {"null" if column in values else "missing"}.')
+    return value
+
+
+def _text(values: Mapping[str, Any], column: str) -> str:
+    if not isinstance(value := _required(values, column), str):
+        raise RowError(
+            "invalid_input",
+            f'"{column}" holds {type(value).__name__}, not text. Use prompt_template or messages_column.',
+        )
+    return value
+
+
+def _parsed(value: Any, column: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise RowError("invalid_input", f'"{column}" is not JSON: {error}') from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives a struct every field that any row has, with null for those that this one lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
