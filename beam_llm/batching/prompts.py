@@ -1,5 +1,6 @@
 """Finds the prompt in an element, and gives it a sort key that keeps the prefix tree's shape."""
 
+import bisect
 import struct
 import zlib
 from collections.abc import Iterator, Mapping
@@ -41,14 +42,17 @@ def sort_key(text: bytes) -> bytes:
     Sorting by it walks the prefix tree depth first, as sorting the texts would, at a sixteenth of
     their size or less.
     """
-    hashes = [zlib.crc32(block) for block in _blocks(text)]
-    return struct.pack(f">{len(hashes)}I", *hashes)
+    blocks = _BLOCKS[: bisect.bisect_left(_STARTS, len(text))]
+    return struct.pack(f">{len(blocks)}I", *map(zlib.crc32, map(text.__getitem__, blocks)))
 
 
-def _blocks(text: bytes) -> Iterator[bytes]:
+def _block_starts() -> Iterator[int]:
     start = 0
-    while start < len(text):
+    while start < 2**40:
+        yield start
         # Blocks grow along the text: a huge prompt has a small key, and loses 3% of a match at most.
-        end = start + max(_BLOCK_BYTES, start // 32)
-        yield text[start:end]
-        start = end
+        start += max(_BLOCK_BYTES, start // 32)
+
+
+_STARTS = list(_block_starts())
+_BLOCKS = list(map(slice, _STARTS, _STARTS[1:]))

@@ -37,9 +37,11 @@ class Source(abc.ABC):
 
     def read(self, limit: int | None = None, *, parallel: bool = True) -> beam.PTransform:
         """A root transform that gives the blocks."""
-        if not parallel:
-            return "Start" >> beam.Impulse() | "ReadBlocks" >> beam.FlatMap(lambda _: self.blocks(limit))
-        return self._list_splits(limit) | beam.Reshuffle() | "ReadSplits" >> beam.FlatMap(self.read_split)
+        if parallel:
+            splits, read = self._list_splits(limit) | beam.Reshuffle(), beam.FlatMap(self.read_split)
+        else:
+            splits, read = "Start" >> beam.Impulse(), beam.FlatMap(lambda _: self.blocks(limit))
+        return splits | "ReadBlocks" >> read.with_output_types(Block)
 
     def _list_splits(self, limit: int | None) -> beam.PTransform:
         # On a worker, since a large table's list would not fit in a job's graph.

@@ -7,6 +7,7 @@ exception is `pa.json_()`, at any depth, which is text in Arrow and the parsed v
 import base64
 import datetime
 import decimal
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,9 +21,6 @@ from beam_llm.core.row import Row
 
 Convert = Callable[[Any], Any]
 
-# orjson turns an integer beyond 64 bits into a float without a word.
-_LONG_NUMBER = b"0" * 19
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
@@ -133,13 +131,26 @@ def is_text(type_: pa.DataType) -> bool:
 
 def load_json(text: str | bytes) -> Any:
     """Parses JSON, and keeps integers of any size, lone surrogates and Python's `NaN` and `Infinity`."""
-    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
-    if _LONG_NUMBER not in data.translate(_DIGITS_AS_ZERO):  # Far faster than a regular expression.
-        try:
-            return orjson.loads(data)
-        except orjson.JSONDecodeError:
-            pass
-    return json.loads(data.decode(errors="surrogatepass"))
+    try:
+        value = orjson.loads(text)
+        # orjson turns an integer beyond 64 bits into a float without a word.
+        if not _has_huge_float([value]):
+            return value
+    except orjson.JSONDecodeError:
+        pass
+    return json.loads(text if isinstance(text, str) else text.decode(errors="surrogatepass"))
+
+
+def _has_huge_float(values: list[Any]) -> bool:
+    for value in values:  # Grows, to take in what is nested.
+        kind = type(value)
+        if kind is dict:
+            values += value.values()
+        elif kind is list:
+            values += value
+        elif kind is float and not -(2.0**63) < value < 2.0**63:
+            return True
+    return False
 
 
 def dump_json(value: Any) -> bytes:
@@ -147,11 +158,20 @@ def dump_json(value: Any) -> bytes:
     return _dump_ready(json_ready(value))
 
 
-def dump_objects(columns: Mapping[str, list[Any]]) -> Iterator[bytes]:
+def dump_objects(columns: Mapping[str, list[Any]], schema: pa.Schema) -> Iterator[bytes]:
     """`dump_json` of each row."""
-    plain = {str, int, bool, type(None)}
-    ready = (each if set(map(type, each)) <= plain else map(json_ready, each) for each in columns.values())
-    return (_dump_ready(dict(zip(columns, row, strict=True))) for row in zip(*ready, strict=True))
+    ready = (
+        column if _is_json(schema.field(name).type) else map(json_ready, column)
+        for name, column in columns.items()
+    )
+    return map(_dump_ready, map(dict, map(zip, itertools.repeat(list(columns)), zip(*ready, strict=True))))
+
+
+def _is_json(type_: pa.DataType) -> bool:
+    """Whether JSON has a form of its own for every value of the type."""
+    if pa.types.is_struct(type_) or is_list(type_):
+        return all(_is_json(type_.field(index).type) for index in range(type_.num_fields))
+    return is_text(type_) or pa.types.is_integer(type_) or pa.types.is_boolean(type_)
 
 
 def _dump_ready(ready: Any) -> bytes:
@@ -167,11 +187,11 @@ def json_ready(value: Any) -> Any:
     That is "NaN", "Infinity" and "-Infinity", ISO 8601 for dates and times, seconds for a duration,
     base64 for bytes, and every digit of a decimal.
     """
-    if value is None or isinstance(value, str | int):
+    if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else json.dumps(value)
-    if isinstance(value, Mapping):
+    if type(value) is dict or isinstance(value, Mapping):
         return {str(json_ready(key)): json_ready(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [json_ready(item) for item in value]

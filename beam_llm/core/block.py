@@ -1,6 +1,7 @@
 """Blocks of rows, which are the elements of a pipeline."""
 
 import itertools
+import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -60,7 +61,7 @@ class Block:
     @classmethod
     def from_arrow(cls, batch: pa.RecordBatch, source: str, first_row: int = 0) -> Iterator[Self]:
         """The batch in blocks of a bounded size. A value that Python cannot read fails its own row."""
-        step = max(1, min(BLOCK_ROWS, batch.num_rows * BLOCK_BYTES // max(batch.nbytes, 1)))
+        step = block_rows(batch.num_rows, batch.nbytes)
         doubtful = [field.name for field in batch.schema if _MAY_NOT_CONVERT.search(str(field.type))]
         for start in range(0, batch.num_rows, step):
             part = batch.slice(start, step)
@@ -86,6 +87,11 @@ class Block:
     def __len__(self) -> int:
         return len(self.errors)
 
+    @property
+    def nbytes(self) -> int:
+        """The size of its Arrow columns."""
+        return sum(array.nbytes for array in self.arrays.values())
+
     def values(self, columns: Collection[str] | None = None) -> list[dict[str, Any]]:
         """A dict for each row, with every column or with at least `columns`. Do not change them."""
         if self._values is not None:
@@ -105,6 +111,8 @@ class Block:
     def column(self, name: str) -> list[Any]:
         """One column's values. Null where a row lacks it."""
         cells = to_list(self.arrays[name]) if name in self.arrays else [None] * len(self)
+        if not any(map(operator.contains, filter(None, self.objects), itertools.repeat(name))):
+            return cells
         return [own.get(name, cell) if own else cell for own, cell in zip(self.objects, cells, strict=True)]
 
     def rows(self) -> list[Row]:
@@ -158,6 +166,11 @@ class Block:
             with pa.ipc.new_stream(stream, batch.schema) as writer:
                 writer.write_batch(batch)
         return _unpickle, (stream.getvalue(), *self._lists())
+
+
+def block_rows(rows: int, size: int) -> int:
+    """How many rows make a block, if `rows` of them take `size` bytes."""
+    return max(1, min(BLOCK_ROWS, rows * BLOCK_BYTES // max(size, 1)))
 
 
 def row_size(row: Row) -> int:

@@ -3,6 +3,7 @@
 Fields are read from the reply when they are asked for, so a row pays only for those that it uses.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -136,11 +137,22 @@ class Response:
         return Usage(*token_counts(self.raw))
 
 
+def first_choice(reply: dict[str, Any]) -> Choice:
+    """`Response.choices[0]`, at less cost."""
+    choices: list[dict[str, Any]] = reply.get("choices") or [{}]
+    return Choice(choices[0]) if len(choices) == 1 else Response(reply).choices[0]
+
+
 def token_counts(reply: dict[str, Any]) -> tuple[int | None, int | None, int | None]:
     """The reply's `TOKEN_COUNTS`."""
     usage = reply.get("usage") or {}
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     return usage.get("prompt_tokens"), cached, usage.get("completion_tokens")
+
+
+def sum_tokens(replies: Iterable[dict[str, Any] | None]) -> dict[str, int]:
+    columns = zip(*map(token_counts, filter(None, replies)), strict=True)
+    return {name: sum(filter(None, column)) for name, column in zip(TOKEN_COUNTS, columns, strict=False)}
 
 
 def _token(text: str | None, logprob: float | None, top: list[Token] | None = None) -> Token:

@@ -2,34 +2,20 @@
 
 import asyncio
 import atexit
-import functools
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import Any
 
-import aiohttp
+import uvloop
 
 from beam_llm.core.errors import EngineError
-from beam_llm.engine.dispatch import Dispatcher
 from beam_llm.engine.managed import ManagedServers
-from beam_llm.engine.replica import Replica
+from beam_llm.engine.pool import Batch, Pool
 from beam_llm.engine.servers import Servers
 from beam_llm.engine.spec import EngineSpec
 from beam_llm.engine.wire import Call, Reply
-
-# uvicorn closes an idle connection after 5 s; reusing one at that moment would cost a retry.
-_KEEPALIVE_SECS = 3
-
-
-@dataclass(eq=False)
-class _Batch:
-    calls: Sequence[Call]
-    on_reply: Callable[[int, Reply], None]
-    left: int
-    done: Future[None] = field(default_factory=Future)
 
 
 class Engine:
@@ -38,18 +24,18 @@ class Engine:
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
         self._lock = threading.Lock()
-        self._link: _Link | None = None
+        self._pool: Pool | None = None
         self._users: set[object] = set()
         self._users_lock = threading.Lock()
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return self._link.servers.notes if self._link else ()
+        return self._pool.servers.notes if self._pool else ()
 
     @property
     def backlog(self) -> int:
         """How many submitted calls, from all threads, wait for a place among those in flight."""
-        return link.dispatcher.waiting if (link := self._link) else 0
+        return pool.dispatcher.waiting if (pool := self._pool) else 0
 
     def submit(self, calls: Sequence[Call], on_reply: Callable[[int, Reply], None]) -> Future[None]:
         """Queues `calls`, to be sent in their order. The future is done when all have replies.
@@ -57,7 +43,7 @@ class Engine:
         `on_reply` gets each call's index and reply as it arrives. It runs on the shared loop, so
         it must not block.
         """
-        batch = _Batch(calls, on_reply, left=len(calls))
+        batch = Batch(calls, on_reply, left=len(calls))
         if calls:
             _run(self._open().submit(batch))
         else:
@@ -66,8 +52,8 @@ class Engine:
 
     def cancel(self, futures: Iterable[Future[None]]) -> None:
         """Withdraws submitted calls. Once it returns, no more of their replies are handed over."""
-        if (unfinished := {future for future in futures if not future.done()}) and (link := self._link):
-            _run(link.cancel(unfinished))
+        if (unfinished := {future for future in futures if not future.done()}) and (pool := self._pool):
+            _run(pool.cancel(unfinished))
 
     def send_to_each(self, call: Call) -> list[Reply]:
         """Every replica's reply to one call."""
@@ -88,114 +74,22 @@ class Engine:
 
     def close(self) -> None:
         """Lets go of the servers. A later `submit` starts them again."""
-        link, self._link = self._link, None
-        if link:
-            _run(link.close())
-            link.servers.close()
+        pool, self._pool = self._pool, None
+        if pool:
+            _run(pool.close())
+            pool.servers.close()
 
-    def _open(self) -> "_Link":
+    def _open(self) -> Pool:
         spec = self.spec
         with self._lock:
             if _shutting_down.is_set():
                 raise EngineError("The engine was stopped.")
-            if self._link is None:
+            if self._pool is None:
                 servers = (
                     ManagedServers(spec, spec.model) if spec.model else Servers(spec.options.endpoint or ())
                 )
-                self._link = _run(_Link.open(servers, spec))
-            return self._link
-
-
-class _Link:
-    """The part of an `Engine` that lives on the event loop."""
-
-    def __init__(self, servers: Servers, spec: EngineSpec) -> None:
-        self.servers = servers
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEPALIVE_SECS),
-            headers={"Content-Type": "application/json", **servers.headers},
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
-            cookie_jar=aiohttp.DummyCookieJar(),
-        )
-        self._replicas = [Replica(i, servers, self._session, spec.options) for i in range(servers.count)]
-        self.dispatcher: Dispatcher[tuple[_Batch, int]] = Dispatcher(
-            servers.count,
-            spec.options.max_in_flight or servers.max_in_flight,
-            text_of=lambda item: item[0].calls[item[1]].body,
-        )
-        self._closed = False
-        self._batches: set[_Batch] = set()
-        self._tasks: dict[asyncio.Task[Reply], _Batch | None] = {}
-        self._watchers = [asyncio.create_task(r.watch()) for r in self._replicas if servers.managed]
-
-    @classmethod
-    async def open(cls, servers: Servers, spec: EngineSpec) -> "_Link":
-        return cls(servers, spec)
-
-    async def submit(self, batch: _Batch) -> None:
-        self._batches.add(batch)
-        if self._closed:
-            self._fail(EngineError("The engine was stopped."))
-            return
-        self.dispatcher.add((batch, index) for index in range(len(batch.calls)))
-        self._fill()
-
-    async def cancel(self, futures: set[Future[None]]) -> None:
-        batches = {batch for batch in self._batches if batch.done in futures}
-        self._batches -= batches
-        self.dispatcher.drop_waiting(lambda item: item[0] in batches)
-        for task, batch in self._tasks.items():
-            if batch in batches:
-                task.cancel()
-        for batch in batches:
-            batch.done.cancel()
-
-    async def ask_each(self, call: Call) -> list[Reply]:
-        tasks = [asyncio.create_task(replica.answer(call)) for replica in self._replicas]
-        self._tasks.update(dict.fromkeys(tasks))
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                del self._tasks[task]
-                task.cancel()
-
-    async def close(self) -> None:
-        self._closed = True
-        self._fail(EngineError("The engine was stopped."))
-        for watcher in self._watchers:
-            watcher.cancel()
-        await asyncio.gather(*self._tasks, *self._watchers, return_exceptions=True)
-        await self._session.close()
-
-    def _fill(self) -> None:
-        for replica, (batch, index) in self.dispatcher.take():
-            task = asyncio.create_task(self._replicas[replica].answer(batch.calls[index]))
-            task.add_done_callback(functools.partial(self._finish, replica, batch, index))
-            self._tasks[task] = batch
-
-    def _finish(self, replica: int, batch: _Batch, index: int, task: asyncio.Task[Reply]) -> None:
-        del self._tasks[task]
-        self.dispatcher.finish(replica)
-        try:
-            if not task.cancelled() and batch in self._batches:
-                batch.on_reply(index, task.result())
-                batch.left -= 1
-        except Exception as error:
-            if batch in self._batches:
-                self._fail(error)
-        if not batch.left and batch in self._batches:
-            self._batches.remove(batch)
-            batch.done.set_result(None)
-        self._fill()
-
-    def _fail(self, error: Exception) -> None:
-        """What stops one request here would stop them all, so every waiting thread hears of it now."""
-        self.dispatcher.drop_waiting(lambda item: True)
-        for task in self._tasks:
-            task.cancel()
-        while self._batches:
-            self._batches.pop().done.set_exception(error)
+                self._pool = _run(Pool.open(servers, spec))
+            return self._pool
 
 
 _engines: dict[tuple[str, str], Engine] = {}
@@ -222,7 +116,7 @@ def _loop() -> asyncio.AbstractEventLoop:
     global _event_loop
     with _lock:
         if _event_loop is None:
-            _event_loop = asyncio.new_event_loop()
+            _event_loop = uvloop.new_event_loop()
             threading.Thread(target=_event_loop.run_forever, name="beam-llm-client", daemon=True).start()
         return _event_loop
 

@@ -20,7 +20,7 @@ class Dispatcher(Generic[T]):
     """
 
     def __init__(self, replicas: int, limit: int, text_of: Callable[[T], bytes]) -> None:
-        self._limit = limit
+        self.limits = [limit] * replicas
         self._text_of = text_of
         self._batches: deque[deque[T]] = deque()
         self._lanes: list[deque[T]] = [deque() for _ in range(replicas)]
@@ -29,10 +29,17 @@ class Dispatcher(Generic[T]):
         self.in_flight = [0] * replicas
         self.waiting = 0
 
-    def add(self, batch: Iterable[T]) -> None:
+    def add(self, batch: Iterable[T], *, first: bool = False) -> None:
         if items := deque(batch):
-            self._batches.append(items)
+            self._batches.insert(0 if first else len(self._batches), items)
             self.waiting += len(items)
+
+    def suspend(self, replica: int) -> None:
+        """Closes the replica's window, and leaves the rest of its batch to the others."""
+        self.limits[replica] = 0
+        if lane := self._lanes[replica]:
+            self._batches.appendleft(lane)
+            self._lanes[replica] = deque()
 
     def finish(self, replica: int) -> None:
         self.in_flight[replica] -= 1
@@ -55,9 +62,10 @@ class Dispatcher(Generic[T]):
             yield replica, item
 
     def _next_replica(self) -> int | None:
-        for replica in sorted(range(len(self._lanes)), key=self.in_flight.__getitem__):
-            if self.in_flight[replica] >= self._limit:
-                break
+        replicas = range(len(self._lanes))
+        for replica in sorted(replicas, key=self.in_flight.__getitem__) if len(replicas) > 1 else replicas:
+            if self.in_flight[replica] >= self.limits[replica]:
+                continue
             if not self._lanes[replica]:
                 self._lanes[replica] = self._next_batch(replica) if self._batches else self._steal(replica)
             if self._lanes[replica]:

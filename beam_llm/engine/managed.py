@@ -40,7 +40,6 @@ class ManagedServers(Servers):
         self._model = model
         self._folder = _private_folder() / spec.server_key
         self._supervisor: subprocess.Popen[bytes] | None = None
-        self._ready: dict[int, Address] = {}
         self._ended: set[str] = set()
         self._waiting = asyncio.Lock()
         self._folder.mkdir(exist_ok=True)
@@ -52,11 +51,11 @@ class ManagedServers(Servers):
         fcntl.flock(self._lease, fcntl.LOCK_SH)
 
     async def address(self, replica: int) -> Address:
-        while replica not in self._ready:
+        while replica not in self.ready:
             async with self._waiting:
-                if replica not in self._ready and not self._look_for(replica):
+                if replica not in self.ready and not self._look_for(replica):
                     await asyncio.sleep(_POLL_SECS)
-        return self._ready[replica]
+        return self.ready[replica]
 
     def is_replaced(self, replica: int, address: Address) -> bool:
         return address.token in self._ended
@@ -64,7 +63,7 @@ class ManagedServers(Servers):
     def restart(self, replica: int, address: Address) -> None:
         if address.token not in self._ended:
             self._ended.add(address.token)
-            self._ready.pop(replica, None)
+            self.ready.pop(replica, None)
             (self._folder / f"restart-{address.token}").touch()
 
     @asynccontextmanager
@@ -114,7 +113,7 @@ class ManagedServers(Servers):
             progress.set_status(f"{verb} vLLM (log: {self._folder / f'vllm-{replica}.log'})")
             return False
         progress.set_status("")
-        self._ready[replica] = Address(f"{server['url']}/v1", server["token"])
+        self.ready[replica] = Address(f"{server['url']}/v1", server["token"])
         return True
 
     def _ensure_supervisor(self) -> None:

@@ -4,8 +4,9 @@ import asyncio
 import random
 import re
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 
 import aiohttp
 import orjson
@@ -13,6 +14,7 @@ import orjson
 from beam_llm.core.errors import EngineError, RowError
 from beam_llm.core.options import EngineOptions
 from beam_llm.engine.servers import Address, Servers
+from beam_llm.engine.transport import Poster
 from beam_llm.engine.wire import Call, Reply, RetryableError, exchange
 
 FIRST_BACKOFF_SECS = 0.25
@@ -22,106 +24,171 @@ _MAX_SILENCE_SECS = 300.0
 _MIN_PROBE_SECS, _PROBE_SECS = 5.0, 120.0
 # A request is in flight in one crash by chance; in two, it is a suspect.
 _CRASHES_TO_SUSPECT = 2
-_TOKEN_COUNTERS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\S* (\S+)$", re.MULTILINE)
+_MAX_RESENDS_AFTER_TIMEOUT = 3
+# No token is counted until a prompt's prefill ends, but the cache fills with each chunk of it.
+_SIGNS_OF_WORK = re.compile(
+    r"^vllm:(?:(?:prompt|generation)_tokens_total|kv_cache_usage_perc)\S* (\S+)$", re.MULTILINE
+)
+
+
+@dataclass(slots=True)
+class Failures:
+    """What has happened to one request so far, on any replica."""
+
+    crashes: int = 0
+    errors: int = 0
+    timeouts: int = 0
+
+
+class Requeue(Exception):
+    """The request should wait again, and this replica be given at most `window` at a time."""
+
+    def __init__(self, why: str, window: int = 0) -> None:
+        super().__init__(why)
+        self.window = window
 
 
 class Replica:
+    """`has_other` tells whether another replica is up, and so could take a request over."""
+
     def __init__(
-        self, index: int, servers: Servers, session: aiohttp.ClientSession, options: EngineOptions
+        self,
+        index: int,
+        servers: Servers,
+        session: aiohttp.ClientSession,
+        options: EngineOptions,
+        has_other: Callable[[], bool],
     ) -> None:
         self._index = index
         self._servers = servers
         self._session = session
         self._options = options
-        self._answered = 0
-        self._sending: dict[object, Address] = {}
+        self._has_other = has_other
+        self._answered = self._sending = 0
+        self._address: Address | None = None
+        self._posters: dict[tuple[str, ...], Poster] = {}
         self._turn = asyncio.Lock()
         self._probing = asyncio.Lock()
         self._quiet = asyncio.Event()
-        self._quiet.set()
 
-    async def answer(self, call: Call) -> Reply:
-        """The reply, or the request's own failure. Raises if the server is to blame."""
-        crashes = faults = 0
-        retries = self._options.max_request_retries
+    async def answer(self, call: Call, failures: Failures) -> Reply:
+        """The reply, or the request's own failure. Raises if it must move, or the server is to blame."""
+        answered_before = None
         while True:
-            suspect, answered = crashes >= _CRASHES_TO_SUSPECT, self._answered
-            async with self._exclusive() if suspect else self._shared() as address:
-                try:
-                    return await self._send(call, address)
-                except TimeoutError:
-                    if await self._is_serving(call, address):
-                        return Reply(
-                            error=RowError("timeout", "no answer in time. Raise request_timeout_secs.")
-                        )
-                    if not self._servers.managed:
-                        raise self._gave_up(address, "a request timed out") from None
-                    self._servers.restart(self._index, address)
-                    fault, crashed = RetryableError("the engine hung"), True
-                except RetryableError as caught:
-                    fault, crashed = caught, await self._has_crashed(address)
-            if crashed:
-                if suspect and not fault.busy:
-                    message = "the engine crashed or hung on this request, also when it was sent alone."
-                    return Reply(error=RowError("engine_crashed", message))
-                crashes += not fault.busy
-            elif faults < retries:
-                backoff = min(FIRST_BACKOFF_SECS * 2**faults, _MAX_BACKOFF_SECS) * random.uniform(1, 1.25)
-                await asyncio.sleep(max(backoff, min(fault.retry_after, _MAX_RETRY_AFTER_SECS)))
-                # A busy server that answers others is only slow, however long this one waits.
-                faults += not (fault.busy and self._answered > answered and faults)
-            elif not await self._is_serving(call, address):
-                raise self._gave_up(address, str(fault))
-            elif fault.busy and faults == retries:
-                faults += 1  # The server may have come back only just now.
+            is_suspect, answered = failures.crashes >= _CRASHES_TO_SUSPECT, self._answered
+            if is_suspect:
+                outcome = await self._try_alone(call, failures)
             else:
-                return Reply(error=RowError("rejected", f"{fault} (tried {faults + 1} times)"))
+                outcome = await self._try(
+                    call, self._ready_address() or await self._wait_for_turn(), failures
+                )
+            if isinstance(outcome, Reply):
+                return outcome
+            error, address, has_crashed = outcome
+            if has_crashed and is_suspect and not error.busy:
+                message = "the engine crashed or hung on this request, also when it was sent alone."
+                return Reply(error=RowError("engine_crashed", message))
+            if has_crashed:
+                failures.crashes += not error.busy
+                if self._has_other():
+                    raise Requeue("is restarting")
+            elif failures.errors < self._options.max_request_retries:
+                if self._answered == answered_before and self._has_other():
+                    failures.errors += 1
+                    raise Requeue(f"is not answering ({error})")
+                answered_before = self._answered
+                backoff = min(FIRST_BACKOFF_SECS * 2**failures.errors, _MAX_BACKOFF_SECS)
+                await asyncio.sleep(
+                    max(backoff * random.uniform(1, 1.25), min(error.retry_after, _MAX_RETRY_AFTER_SECS))
+                )
+                # A busy server that answers others is only slow, however long this one waits.
+                failures.errors += not (error.busy and self._answered > answered and failures.errors)
+            elif not await self._is_serving(call, address):
+                raise self._gave_up(address, str(error))
+            elif error.busy and failures.errors == self._options.max_request_retries:
+                failures.errors += 1  # The server may have come back only just now.
+            else:
+                return Reply(error=RowError("rejected", f"{error} (tried {failures.errors + 1} times)"))
+
+    async def probe(self, like: Call) -> bool:
+        """Whether it answers a trivial request. Waits for a managed one to be ready."""
+        address = await self._servers.address(self._index)
+        if await self._is_serving(like, address):
+            return True
+        await self._has_crashed(address)  # Which restarts it.
+        return False
 
     async def watch(self) -> None:
-        """Restarts a managed server that has requests but makes no tokens. /health misses that."""
+        """Restarts a managed server that has requests but does no work. /health misses that."""
         silence = min(_MAX_SILENCE_SECS, self._options.request_timeout_secs / 2)
         last, since = None, time.monotonic()
         while True:
             await asyncio.sleep(silence / 8)
-            address = next(iter(self._sending.values()), None)
-            tokens = await self._tokens_made(address, silence / 8) if address else None
-            if address is None or tokens == [] or (address, self._answered, tokens) != last:
-                last, since = (address, self._answered, tokens), time.monotonic()
+            address = self._address if self._sending else None
+            work = await self._signs_of_work(address, silence / 8) if address else None
+            if address is None or work == [] or (address, self._answered, work) != last:
+                last, since = (address, self._answered, work), time.monotonic()
             elif time.monotonic() - since > silence:
                 self._servers.restart(self._index, address)
 
-    @asynccontextmanager
-    async def _shared(self) -> AsyncIterator[Address]:
-        async with self._turn:
-            address = await self._servers.address(self._index)
-        with self._counted(address):
-            yield address
+    def _ready_address(self) -> Address | None:
+        return None if self._turn.locked() else self._servers.ready.get(self._index)
 
-    @asynccontextmanager
-    async def _exclusive(self) -> AsyncIterator[Address]:
+    async def _wait_for_turn(self) -> Address:
         async with self._turn:
-            await self._quiet.wait()
+            return await self._servers.address(self._index)
+
+    async def _try_alone(
+        self, call: Call, failures: Failures
+    ) -> Reply | tuple[RetryableError, Address, bool]:
+        async with self._turn:
+            while self._sending:
+                self._quiet.clear()
+                await self._quiet.wait()
             async with self._servers.isolation(self._index):
-                address = await self._servers.address(self._index)
-                with self._counted(address):
-                    yield address
+                return await self._try(call, await self._servers.address(self._index), failures)
 
-    @contextmanager
-    def _counted(self, address: Address) -> Iterator[None]:
-        self._sending[key := object()] = address
-        self._quiet.clear()
+    async def _try(
+        self, call: Call, address: Address, failures: Failures
+    ) -> Reply | tuple[RetryableError, Address, bool]:
+        """A reply, or else the error, where it happened, and whether that server has crashed."""
+        ahead, answered = self._sending, self._answered
+        self._sending += 1
+        self._address = address
         try:
-            yield
+            return await self._send(call, address)
+        except RetryableError as error:
+            return error, address, await self._has_crashed(address)
+        except TimeoutError:
+            served = self._answered - answered
+            failures.timeouts += 1
+            # The server kept answering, but hardly got through the requests ahead: this one was in its queue.
+            if 0 < served < 2 * ahead and failures.timeouts <= _MAX_RESENDS_AFTER_TIMEOUT:
+                raise Requeue("has a queue", window=max(served // 2, 1)) from None
+            if await self._is_serving(call, address):
+                return Reply(error=RowError("timeout", "no answer in time. Raise request_timeout_secs."))
+            if not self._servers.managed:
+                raise self._gave_up(address, "a request timed out") from None
+            self._servers.restart(self._index, address)
+            return RetryableError("the engine hung"), address, True
         finally:
-            del self._sending[key]
+            self._sending -= 1
             if not self._sending:
                 self._quiet.set()
 
     async def _send(self, call: Call, address: Address) -> Reply:
         async with asyncio.timeout(call.timeout or self._options.request_timeout_secs):
-            reply = await exchange(self._session, address.base_url, self._options.model_name, call)
+            reply = await exchange(self._poster(call, address), self._options.model_name, call)
         self._answered += reply.body is not None
         return reply
+
+    def _poster(self, call: Call, address: Address) -> Poster:
+        key = (address.base_url, call.route.path, repr(call.headers), repr(call.query))
+        if key not in self._posters:
+            assert self._session.connector
+            headers = {**self._servers.headers, **(call.headers or {})}
+            self._posters[key] = Poster(self._session.connector, key[0] + key[1], headers, call.query or {})
+        return self._posters[key]
 
     async def _has_crashed(self, address: Address) -> bool:
         if not self._servers.managed:
@@ -149,10 +216,10 @@ class Replica:
                     return True
         return self._answered > answered
 
-    async def _tokens_made(self, address: Address, secs: float) -> list[str] | None:
-        """vLLM's token counters: empty if it keeps none, and None if it does not answer."""
+    async def _signs_of_work(self, address: Address, secs: float) -> list[str] | None:
+        """vLLM's metrics that change as it works: empty if it keeps none, and None if it does not answer."""
         try:
-            return _TOKEN_COUNTERS.findall(await self._get(address, "/metrics", max(secs, 1)))
+            return _SIGNS_OF_WORK.findall(await self._get(address, "/metrics", max(secs, 1)))
         except (aiohttp.ClientError, TimeoutError):
             return None
 
@@ -161,7 +228,9 @@ class Replica:
         async with asyncio.timeout(secs), self._session.get(url, raise_for_status=True) as response:
             return await response.text()
 
-    def _gave_up(self, address: Address, what: str) -> EngineError:
+    def _gave_up(self, address: Address, what: str) -> Exception:
+        if self._has_other():
+            return Requeue(f"is not answering ({what})")
         return EngineError(
             f"The server at {address.base_url} is not answering requests ({what}). "
             "Check it, or raise max_request_retries or request_timeout_secs."

@@ -32,12 +32,17 @@ class Servers:
     def __init__(self, urls: Sequence[str] = ()) -> None:
         self._urls = urls
         self.count = len(urls)
+        self.ready = dict(enumerate(map(Address, urls)))
+        """Where each replica is, of those that are known to be up."""
         self.headers = _authorization() if urls else {}
         self.max_in_flight = min(map(_window_for, urls), default=_WIDEST_WINDOW)
 
     async def address(self, replica: int) -> Address:
         """Where the replica is, once it is ready."""
-        return Address(self._urls[replica])
+        return self.ready[replica]
+
+    def name_of(self, replica: int) -> str:
+        return self._urls[replica] if self._urls else f"Replica {replica}"
 
     def is_replaced(self, replica: int, address: Address) -> bool:
         """Whether the server that was at `address` is known to have ended."""

@@ -17,8 +17,10 @@ import orjson
 
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.core.stream import Chunk, Transcript
+from beam_llm.engine import transport
 from beam_llm.engine.servers import refused_key
 from beam_llm.engine.spec import no_chat_template
+from beam_llm.engine.transport import Posted, Poster
 
 _BUSY = (429, 502, 503)
 
@@ -69,25 +71,25 @@ class RetryableError(Exception):
         self.retry_after = retry_after
 
 
-async def exchange(session: aiohttp.ClientSession, base_url: str, model_name: str, call: Call) -> Reply:
+async def exchange(poster: Poster, model_name: str, call: Call) -> Reply:
     """Sends `call` once. Raises `RetryableError`, or `ConfigurationError` if no request could succeed."""
-    url = base_url + call.route.path
     try:
-        async with session.post(
-            url, data=call.body, headers=call.headers, params=call.query, allow_redirects=False
-        ) as response:
-            if response.status != 200:
-                return _refusal(response, await response.read(), base_url, model_name)
-            if call.listener:
+        response = await poster.post(call.body)
+        try:
+            if response.status == 200 and call.listener:
                 return await _listen(response, call.listener)
-            data = await response.read()
-    except aiohttp.ClientError as error:
-        unreachable = isinstance(error, aiohttp.ClientConnectorError)
+            data = await response.content.read()
+        finally:
+            response.connection.release()  # Which closes it, unless the body was read to its end.
+    except transport.ERRORS as error:
+        unreachable = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
         raise RetryableError(f"{type(error).__name__}: {error}", busy=unreachable) from None
+    if response.status != 200:
+        return _refusal(response, data, poster.url, model_name)
     try:
         reply = Reply(orjson.loads(data), text=data)
     except orjson.JSONDecodeError:
-        reply = Reply(_parse(data))
+        reply = Reply(parse_body(data))
     if not isinstance(reply.body, dict):
         raise RetryableError(f"the reply is not a JSON object: {str(reply.body)[:200]}")
     call.route.validate(reply.body)
@@ -116,7 +118,7 @@ def _check_finish(reason: str | None) -> None:
         raise RetryableError("the server gave up on the request")
 
 
-def _parse(data: bytes) -> dict[str, Any]:
+def parse_body(data: bytes | str) -> dict[str, Any]:
     try:
         body = orjson.loads(data)
     except orjson.JSONDecodeError:
@@ -124,23 +126,22 @@ def _parse(data: bytes) -> dict[str, Any]:
             body = json.loads(data)  # Some servers write -Infinity.
         except ValueError:
             body = None
-    return body if isinstance(body, dict) else {"message": data[:500].decode(errors="replace")}
+    if isinstance(body, dict):
+        return body
+    return {"message": data[:500] if isinstance(data, str) else data[:500].decode(errors="replace")}
 
 
-def _refusal(response: aiohttp.ClientResponse, data: bytes, base_url: str, model_name: str) -> Reply:
-    status, body = response.status, _parse(data)
+def _refusal(response: Posted, data: bytes, url: str, model_name: str) -> Reply:
+    status, body = response.status, parse_body(data)
     error = body["error"] if isinstance(body.get("error"), dict) else body
     message = str(error.get("message") or error.get("error") or error.get("detail") or response.reason)[:1000]
     if status >= 500 or status in (408, 429):
         wait = _retry_after(response.headers.get("Retry-After", ""))
         raise RetryableError(f"HTTP {status}: {message}", busy=status in _BUSY, retry_after=wait)
     if status in (401, 403):
-        raise refused_key(base_url, status)
+        raise refused_key(url, status)
     if status in (404, 405) or status < 400:
-        raise ConfigurationError(
-            f"{response.url.with_query(None)} answered HTTP {status}: {message} "
-            "Check model_name and endpoint."
-        )
+        raise ConfigurationError(f"{url} answered HTTP {status}: {message} Check model_name and endpoint.")
     # vLLM has no code for these two; only its wording tells them from other refusals.
     if message.startswith("As of transformers") and "must provide a chat template" in message:
         raise no_chat_template(model_name)
@@ -161,7 +162,7 @@ def _retry_after(header: str) -> float:
     return 0.0
 
 
-async def _listen(response: aiohttp.ClientResponse, listener: Callable[[Iterator[Chunk]], Any]) -> Reply:
+async def _listen(response: Posted, listener: Callable[[Iterator[Chunk]], Any]) -> Reply:
     chunks: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
     outcome: Future[Reply] = Future()
     outcome.set_running_or_notify_cancel()
@@ -183,7 +184,7 @@ async def _listen(response: aiohttp.ClientResponse, listener: Callable[[Iterator
                 finished = finished or chunk.finish_reason is not None
                 chunks.put(chunk)
             if outcome.done() and not finished:
-                response.close()  # vLLM stops generating when the connection goes.
+                response.connection.close()  # vLLM stops generating when the connection goes.
                 break
         else:
             if not finished:
@@ -195,14 +196,14 @@ async def _listen(response: aiohttp.ClientResponse, listener: Callable[[Iterator
     return reply
 
 
-async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+async def _events(response: Posted) -> AsyncIterator[dict[str, Any]]:
     pending = b""
     async for data in response.content.iter_any():
         *lines, pending = (pending + data).split(b"\n")
         for line in lines:
             payload = line.removeprefix(b"data:").strip()
             if line.startswith(b"data:") and payload != b"[DONE]":
-                event = _parse(payload)
+                event = parse_body(payload)
                 if "error" in event:
                     raise RetryableError(f"the stream broke off: {str(event['error'])[:500]}")
                 yield event

@@ -34,6 +34,7 @@ class Work(Request):
 
     def encoded(self, workload: Workload) -> EncodedBlock:
         (row,) = self.rows
-        request = cast(GenerateTask, workload.tasks[0]).encode(self, row.values, row.identity)
+        task = cast(GenerateTask, workload.tasks[0])
+        request = task.encode(self.prompt, task.encode_fields(self.params), row.values, row.identity)
         rows = Block({}, [row.values], [None], [row.identity], [(row.micros, row.window)])
-        return EncodedBlock(rows, [(request,)], [request.sort_key])
+        return EncodedBlock(rows, [[request]], [request.sort_key])

@@ -17,7 +17,7 @@ from beam_llm.core import progress
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.core.options import EngineOptions
 from beam_llm.core.request import STREAM_FIELDS, Api, Request, as_messages, encode, flatten_params, row_params
-from beam_llm.core.response import TOKEN_COUNTS, Response, token_counts
+from beam_llm.core.response import Response, sum_tokens
 from beam_llm.core.texts import read_text
 from beam_llm.engine.client import Engine, engine_for
 from beam_llm.engine.spec import EngineSpec
@@ -115,11 +115,7 @@ class EngineHandler(ModelHandler):
         # Under a keyed handler of several models, `model` is a proxy to another process.
         engine = engine_for(self.spec)
         engine.submit(list(calls.values()), lambda at, reply: replies.update({sent[at]: reply})).result()
-        usages = zip(*(token_counts(replies[index].body or {}) for index in sent), strict=True)
-        tokens = {
-            name: sum(filter(None, numbers)) for name, numbers in zip(TOKEN_COUNTS, usages, strict=False)
-        }
-        progress.count({"requests": len(sent), **tokens})
+        progress.count({"requests": len(sent), **sum_tokens(replies[index].body for index in sent)})
         return [PredictionResult(x, self._inference(x, replies[i])) for i, x in enumerate(batch)]
 
     def _call(self, example: Any, shared: Mapping[str, Any], transport: Mapping[str, Any]) -> Call:

@@ -3,7 +3,7 @@
 import json
 import threading
 import uuid
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,10 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_llm.core import progress, storage
-from beam_llm.core.arrow import load_json, to_array, to_list
+from beam_llm.core.arrow import to_array, to_list
 from beam_llm.core.errors import RowError
-from beam_llm.engine.wire import Reply
+from beam_llm.engine.wire import Reply, parse_body
 from beam_llm.tasks.base import Task
+
+RequestId = tuple[bytes, int, int]
+"""A fingerprint, the occurrence that tells identical sampled rows apart, and a limit."""
 
 FLUSH_SECS = 5.0
 _TYPES = {
@@ -28,13 +31,6 @@ _TYPES = {
     "error_message": pa.string(),
     "server": pa.string(),
 }
-
-
-class RequestId(NamedTuple):
-    fingerprint: bytes
-    occurrence: int
-    """Tells identical rows apart when each needs a reply of its own. Otherwise 0."""
-    limit: int
 
 
 class CheckpointEntry(NamedTuple):
@@ -55,7 +51,7 @@ def to_entry(task: Task, request: RequestId, reply: Reply) -> CheckpointEntry | 
     """What to store for a reply. None for a transient failure."""
     server = task.engine.context_key
     if reply.error is None:
-        bound_to = server if task.depends_on_server(reply, request.limit) else None
+        bound_to = server if task.depends_on_server(reply, request[2]) else None
         return CheckpointEntry(
             *request, reply.text or _to_json(reply.body), None, None, bound_to, reply.value
         )
@@ -73,7 +69,7 @@ def find_reply(task: Task, entries: Iterable[CheckpointEntry], limit: int) -> Re
         if entry.response is None:
             reply = Reply(error=RowError(entry.error_code, entry.error_message or ""), refused=True)
         else:
-            reply = Reply(load_json(entry.response), value=entry.value)
+            reply = Reply(parse_body(entry.response), value=entry.value)
         if entry.max_tokens == limit or (reply.body and task.holds_under(reply, entry.max_tokens, limit)):
             return reply
     return None
@@ -127,15 +123,14 @@ class CheckpointWriter:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._queued: dict[tuple[int, Task], list[CheckpointEntry]] = defaultdict(list)
-        self._queue_lock = threading.Lock()
+        self._arrived: deque[tuple[int, Task, RequestId, Reply]] = deque()
         self._write_lock = threading.Lock()
         self._closed = threading.Event()
         threading.Thread(target=self._keep_flushing, daemon=True).start()
 
     def add(self, number: int, task: Task, request: RequestId, reply: Reply) -> None:
-        if entry := to_entry(task, request, reply):
-            with self._queue_lock:
-                self._queued[number, task].append(entry)
+        """Does next to nothing, since it runs on the loop that all requests share."""
+        self._arrived.append((number, task, request, reply))
 
     def close(self) -> None:
         """Makes all that is queued durable."""
@@ -144,17 +139,13 @@ class CheckpointWriter:
 
     def _flush(self) -> None:
         with self._write_lock:
-            with self._queue_lock:
-                places = list(self._queued)
-            for number, task in places:
-                with self._queue_lock:
-                    entries = self._queued.pop((number, task))
-                try:
-                    self._checkpoint.write(number, entries, task.value_type)
-                except BaseException:
-                    with self._queue_lock:
-                        self._queued[number, task] += entries
-                    raise
+            for _ in range(len(self._arrived)):
+                number, task, request, reply = self._arrived.popleft()
+                if entry := to_entry(task, request, reply):
+                    self._queued[number, task].append(entry)
+            for number, task in list(self._queued):
+                self._checkpoint.write(number, self._queued[number, task], task.value_type)
+                del self._queued[number, task]
 
     def _keep_flushing(self) -> None:
         while not self._closed.wait(FLUSH_SECS):

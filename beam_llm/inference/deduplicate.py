@@ -65,21 +65,21 @@ class Deduplicator:
         pending, unsent = PendingBlock(block.rows, occurrences), []
         for index, task in enumerate(self._workload.tasks):
             pending.slots.append(slots := [])
-            for key, requests, occurrence in zip(block.keys, block.requests, occurrences, strict=True):
-                if isinstance(request := requests[index], RowError):
+            for key, request, occurrence in zip(block.keys, block.requests[index], occurrences, strict=True):
+                if isinstance(request, RowError):
                     slots.append(Slot(Reply(error=request)))
                     continue
-                wanted = RequestId(request.fingerprint, 0 if request.is_shared else occurrence, request.limit)
+                wanted = (request.fingerprint, 0 if request.is_shared else occurrence, request.limit)
                 if slot := self._shared.get(wanted):
                     pending.counts["rows_reused" if slot.is_reused else "rows_duplicate"] += 1
                 elif (entries := self._stored.get(wanted[:2])) and (
-                    reply := find_reply(task, entries, wanted.limit)
+                    reply := find_reply(task, entries, request.limit)
                 ):
                     slot = Slot(reply, is_reused=True)
                     pending.counts["rows_reused"] += 1
                 else:
                     entries = self._retried.get(wanted[:2])
-                    slot = Slot(find_reply(task, entries, wanted.limit) if entries else None)
+                    slot = Slot(find_reply(task, entries, request.limit) if entries else None)
                     pending.paid.append(slot)
                     if slot.reply is None:
                         unsent.append(PendingRequest(key, index, wanted, request, slot))

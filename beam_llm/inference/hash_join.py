@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
+from apache_beam.pvalue import AsSingleton
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_llm.inference.checkpoint import Checkpoint, read_file
@@ -13,44 +14,49 @@ from beam_llm.inference.packing import Packed, Packer
 Keyed = tuple[int, Any]
 _BUFFER_BYTES = 32 << 20
 _ENTRY_BYTES = 256
+_RANGES_A_BUCKET = 8
+_MAX_BUCKETS = 256
 
 
-def repeated_keys(ids: beam.PCollection, packer: Packer) -> beam.PCollection:
-    """From lists of (hash of a row's key,), a (hash, count) for each key that several rows have."""
-    buckets = ids | "BucketKeys" >> _bucket(packer) | "GroupKeys" >> beam.GroupByKey()
-    return buckets | "FindRepeatedKeys" >> beam.FlatMap(_find_repeats)
+class HashJoin:
+    """`bounds` is the side input of the ranges' bounds, whose number tells how large the table is."""
 
+    def __init__(self, packer: Packer, bounds: AsSingleton) -> None:
+        self._packer, self._bounds = packer, bounds
 
-def split_requests(groups: beam.PCollection, packer: Packer) -> beam.PCollection:
-    """From lists of (fingerprint, group), the first group of each fingerprint that is in several."""
-    buckets = groups | "BucketRequests" >> _bucket(packer) | "GroupRequests" >> beam.GroupByKey()
-    return buckets | "FindSplitRequests" >> beam.FlatMap(_find_splits)
+    def repeated_keys(self, ids: beam.PCollection) -> beam.PCollection:
+        """From lists of (hash of a row's key,), a (hash, count) for each key that several rows have."""
+        buckets = ids | "BucketKeys" >> self._bucket() | "GroupKeys" >> beam.GroupByKey()
+        return buckets | "FindRepeatedKeys" >> beam.FlatMap(_find_repeats)
 
+    def split_requests(self, groups: beam.PCollection) -> beam.PCollection:
+        """From lists of (fingerprint, group), the first group of each fingerprint that is in several."""
+        buckets = groups | "BucketRequests" >> self._bucket() | "GroupRequests" >> beam.GroupByKey()
+        return buckets | "FindSplitRequests" >> beam.FlatMap(_find_splits)
 
-def stored_replies(wanted: beam.PCollection, checkpoint: Checkpoint, packer: Packer) -> beam.PCollection:
-    """From lists of (fingerprint, range), each range's entries in the checkpoint."""
-    stored = (
-        wanted.pipeline
-        | "Start" >> beam.Impulse()
-        | "ListCheckpoint" >> beam.FlatMap(_list_files, checkpoint)
-        | "SpreadFiles" >> beam.Reshuffle()
-        | "ReadCheckpoint" >> beam.Map(_read_file)
-        | "BucketStored" >> _bucket(packer, is_stored=True)
-    )
-    return (
-        (stored, wanted | "BucketWanted" >> _bucket(packer))
-        | "StoredAndWanted" >> beam.Flatten()
-        | "GroupFingerprints" >> beam.GroupByKey()
-        | "MatchStored" >> beam.FlatMap(_match, packer).with_output_types(Keyed)
-    )
+    def stored_replies(self, wanted: beam.PCollection, checkpoint: Checkpoint) -> beam.PCollection:
+        """From lists of (fingerprint, range), each range's entries in the checkpoint."""
+        stored = (
+            wanted.pipeline
+            | "Start" >> beam.Impulse()
+            | "ListCheckpoint" >> beam.FlatMap(_list_files, checkpoint)
+            | "SpreadFiles" >> beam.Reshuffle()
+            | "ReadCheckpoint" >> beam.Map(_read_file)
+            | "BucketStored" >> self._bucket(is_stored=True)
+        )
+        return (
+            (stored, wanted | "BucketWanted" >> self._bucket())
+            | "StoredAndWanted" >> beam.Flatten()
+            | "GroupFingerprints" >> beam.GroupByKey()
+            | "MatchStored" >> beam.FlatMap(_match, self._packer).with_output_types(Keyed)
+        )
 
-
-def _bucket(packer: Packer, is_stored: bool = False) -> beam.PTransform:
-    return beam.ParDo(_Bucket(packer, is_stored)).with_output_types(Keyed)
+    def _bucket(self, is_stored: bool = False) -> beam.PTransform:
+        return beam.ParDo(_Bucket(self._packer, is_stored), self._bounds).with_output_types(Keyed)
 
 
 class _Bucket(beam.DoFn):
-    """Deals tuples into 256 buckets by the hash that they start with, many to an element."""
+    """Deals tuples into buckets by the hash that they start with, many to an element."""
 
     def __init__(self, packer: Packer, is_stored: bool) -> None:
         self._packer, self._is_stored = packer, is_stored
@@ -59,10 +65,11 @@ class _Bucket(beam.DoFn):
         self._buckets: dict[int, list[Any]] = defaultdict(list)
         self._bytes = 0
 
-    def process(self, entries: Any) -> Iterator[Any]:
+    def process(self, entries: Any, bounds: Any) -> Iterator[Any]:
+        buckets = min(len(bounds) // _RANGES_A_BUCKET + 1, _MAX_BUCKETS)
         for entry in entries:
-            self._buckets[entry[0][-1]].append(entry)
-            self._bytes += _ENTRY_BYTES + (len(entry.response or "") if self._is_stored else 0)
+            self._buckets[entry[0][-1] % buckets].append(entry)
+            self._bytes += _ENTRY_BYTES + (len(entry[3] or "") if self._is_stored else 0)
         if self._bytes >= _BUFFER_BYTES:
             yield from self.finish_bundle()
 
@@ -98,7 +105,7 @@ def _list_files(_: bytes, checkpoint: Checkpoint) -> Iterable[str]:
 
 
 def _read_file(path: str) -> Any:
-    return read_file(path)
+    return list(map(tuple, read_file(path)))  # Plain tuples pickle several times faster than named ones.
 
 
 def _match(bucket: Any, packer: Packer) -> Iterator[Any]:
@@ -107,6 +114,6 @@ def _match(bucket: Any, packer: Packer) -> Iterator[Any]:
         ranges[fingerprint].add(number)
     found = defaultdict(list)
     for entry in unpacked(bucket[1], stored=True):
-        for number in ranges.get(entry.fingerprint, ()):
+        for number in ranges.get(entry[0], ()):
             found[number].append(entry)
     return ((number, (True, packer.pack(entries, len(entries)))) for number, entries in found.items())

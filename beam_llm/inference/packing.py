@@ -1,4 +1,4 @@
-"""Compresses what goes through a shuffle. A local job keeps it on disk, and shuffles only where it is."""
+"""Packs what goes through a shuffle: compressed, or for a local job as its place in a file."""
 
 import os
 import pickle
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from beam_llm.core.errors import JobError
 
-_CODEC = "lz4"
+_CODEC = "zstd"
 # What Python's objects add to each row once it is unpacked.
 _ROW_OVERHEAD_BYTES = 1024
 
@@ -19,15 +19,15 @@ class Packed(NamedTuple):
     memory: int
     """About how many bytes it takes when unpacked."""
     length: int
-    data: bytes | tuple[str, int, int]
-    """The compressed pickle, or its file, offset and size."""
+    data: bytes | tuple[str, int]
+    """The compressed pickle, or the file and offset of the plain one."""
 
     def unpack(self) -> Any:
-        data = self.data
-        if isinstance(data, tuple):
-            with open(data[0], "rb", buffering=0) as file:
-                data = os.pread(file.fileno(), data[2], data[1])
-        return pickle.loads(pa.decompress(data, self.length, _CODEC))
+        if isinstance(self.data, bytes):
+            return pickle.loads(pa.decompress(self.data, self.length, _CODEC))
+        with open(self.data[0], "rb") as file:
+            file.seek(self.data[1])
+            return pickle.load(file)
 
 
 @dataclass(frozen=True)
@@ -36,20 +36,22 @@ class Packer:
     """Beam's local runner holds all that is shuffled in memory, several times over."""
 
     def pack(self, value: Any, rows: int) -> Packed:
-        pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        data = pa.compress(pickled, _CODEC, asbytes=True)
-        place = self._spill(data) if self.spill_folder else data
-        return Packed(len(pickled) + rows * _ROW_OVERHEAD_BYTES, len(pickled), place)
+        if self.spill_folder:
+            length, data = self._spill(value)
+        else:
+            pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            length, data = len(pickled), pa.compress(pickled, _CODEC, asbytes=True)
+        return Packed(length + rows * _ROW_OVERHEAD_BYTES, length, data)
 
-    def _spill(self, data: bytes) -> tuple[str, int, int]:
+    def _spill(self, value: Any) -> tuple[int, tuple[str, int]]:
         path = f"{self.spill_folder}/{os.getpid()}-{threading.get_ident()}"
         try:
             with open(path, "ab") as file:
                 offset = file.tell()
-                file.write(data)
+                pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+                return file.tell() - offset, (path, offset)
         except OSError as error:
             raise JobError(
                 f"cannot keep rows in {self.spill_folder} while they are sorted ({error.strerror}). "
                 "Free some space, or set BEAM_LLM_HOME to a folder on another disk."
             ) from None
-        return path, offset, len(data)

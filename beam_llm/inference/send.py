@@ -9,10 +9,11 @@ import apache_beam as beam
 from apache_beam.transforms.window import GlobalWindows
 
 from beam_llm.core import beam_internals, progress
-from beam_llm.core.block import BLOCK_BYTES, batched
+from beam_llm.core.block import BLOCK_BYTES, Block, batched
+from beam_llm.core.coders import BlockCoder
 from beam_llm.engine.client import engine_for
 from beam_llm.engine.spec import EngineSpec
-from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.inference.checkpoint import Checkpoint, CheckpointEntry
 from beam_llm.inference.hash_join import unpacked
 from beam_llm.inference.packing import Packed
 from beam_llm.inference.sender import Answered, Chunk, Sender
@@ -21,7 +22,11 @@ from beam_llm.inference.workload import EncodedBlock, Workload
 _CHUNK_BYTES = 48 << 20
 _MEMORY = attrgetter("memory")
 
+for _kind in (Block, EncodedBlock, Answered):
+    beam.coders.registry.register_coder(_kind, BlockCoder)
 
+
+@beam.typehints.with_output_types(Answered)
 class Send(beam.DoFn):
     """From ranges to `Answered` blocks. A bundle ends only once its replies are durable."""
 
@@ -35,7 +40,9 @@ class Send(beam.DoFn):
         number, parts = element
         rows = (packed for is_stored, packed in parts if not is_stored)
         chunks = map(_to_chunk, batched(rows, _MEMORY, _CHUNK_BYTES))
-        yield from self._emit(self._sender.send(chunks, number, unpacked(parts, stored=True)))
+        yield from self._emit(
+            self._sender.send(chunks, number, map(CheckpointEntry._make, unpacked(parts, stored=True)))
+        )
 
     def finish_bundle(self) -> Iterator[Any]:
         yield from self._emit(self._sender.drain())

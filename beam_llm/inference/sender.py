@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections import Counter
+import operator
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ from typing import NamedTuple, cast
 
 from beam_llm.core.block import Block
 from beam_llm.core.progress import Monitor
-from beam_llm.core.response import TOKEN_COUNTS, token_counts
+from beam_llm.core.response import sum_tokens
 from beam_llm.engine.client import engine_for
 from beam_llm.engine.wire import Reply
 from beam_llm.inference.checkpoint import Checkpoint, CheckpointEntry, CheckpointWriter
-from beam_llm.inference.deduplicate import Deduplicator, PendingBlock, PendingRequest
+from beam_llm.inference.deduplicate import Deduplicator, PendingBlock, PendingRequest, Slot
 from beam_llm.inference.workload import EncodedBlock, Workload
 
 # The next range is taken while the engine still has this many requests to start, so it never idles.
@@ -30,12 +31,17 @@ class Chunk(NamedTuple):
     memory: int
 
 
-class Answered(NamedTuple):
+@dataclass(frozen=True)
+class Answered:
     rows: Block
     counts: Counter[str]
     """Of this run's requests and their tokens, and of the rows that needed none."""
     notes: tuple[str, ...]
     """The engine's choices that can change answers."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
 
 
 @dataclass(eq=False)
@@ -57,6 +63,7 @@ class Sender:
         self._engine = engine_for(workload.tasks[0].engine)
         self._writer = CheckpointWriter(checkpoint) if checkpoint else None
         self._pending: list[_PendingChunk] = []
+        self._arrived: deque[PendingRequest] = deque()
         self._is_checked = False
 
     def send(
@@ -68,7 +75,7 @@ class Sender:
         submitted: list[futures.Future[None]] = []
         for chunk in chunks:
             blocks, requests = zip(*map(deduplicator.add, chunk.blocks), strict=True)
-            unsent = sorted(itertools.chain(*requests), key=lambda each: (each.key, each.task))
+            unsent = sorted(itertools.chain(*requests), key=operator.attrgetter("key", "task"))
             rows_unsent = sum(len(block.rows) for block in blocks) - sum(each.task == 0 for each in unsent)
             # A row may also wait for a request of an earlier chunk.
             self._pending.append(
@@ -88,6 +95,7 @@ class Sender:
         """Withdraws what is unanswered, and makes the replies so far durable."""
         self._engine.cancel(future for chunk in self._pending for future in chunk.awaited)
         self._pending.clear()
+        self._publish_progress()
         if self._writer:
             self._writer.close()
 
@@ -107,9 +115,12 @@ class Sender:
         request.slot.reply = reply
         if self._writer:
             self._writer.add(number, self._workload.tasks[request.task], request.id, reply)
-        reply.text = None
-        counts = {name: n or 0 for name, n in zip(TOKEN_COUNTS, token_counts(reply.body or {}), strict=True)}
-        self._monitor.add({"rows_answered": request.task == 0, **counts})
+        self._arrived.append(request)
+
+    def _publish_progress(self) -> None:
+        arrived = [self._arrived.popleft() for _ in range(len(self._arrived))]
+        tokens = _count_tokens(request.slot for request in arrived)
+        self._monitor.add({"rows_answered": sum(request.task == 0 for request in arrived), **tokens})
 
     def _has_room(self) -> bool:
         held = sum(chunk.memory for chunk in self._pending)
@@ -117,6 +128,7 @@ class Sender:
 
     def _collect(self, until: Callable[[], bool]) -> Iterator[Answered]:
         while True:
+            self._publish_progress()
             self._monitor.raise_if_cancelled()
             for chunk in [chunk for chunk in self._pending if all(map(_has_succeeded, chunk.awaited))]:
                 self._pending.remove(chunk)
@@ -130,13 +142,13 @@ class Sender:
 
     def _answer(self, block: PendingBlock) -> Answered:
         replies = [[cast(Reply, slot.reply) for slot in slots] for slots in block.slots]
-        counts = block.counts
-        counts["requests"] = len(block.paid)
-        usages = [token_counts(cast(Reply, slot.reply).body or {}) for slot in block.paid]
-        for name, numbers in zip(TOKEN_COUNTS, zip(*usages, strict=True), strict=False):
-            counts[name] = sum(filter(None, numbers))
+        counts = Counter({**block.counts, "requests": len(block.paid), **_count_tokens(block.paid)})
         rows = self._workload.add_answers(block.rows, block.occurrences, replies)
         return Answered(rows, counts, self._engine.notes)
+
+
+def _count_tokens(slots: Iterable[Slot]) -> dict[str, int]:
+    return sum_tokens(slot.reply.body for slot in slots if slot.reply)
 
 
 def _has_succeeded(future: futures.Future[None]) -> bool:

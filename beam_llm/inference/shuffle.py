@@ -11,10 +11,10 @@ from apache_beam.transforms.window import GlobalWindows
 
 from beam_llm.batching.ordered import range_limits
 from beam_llm.batching.ranges import KeySample, plan_ranges
-from beam_llm.core.block import BLOCK_BYTES
+from beam_llm.core.block import block_rows
 from beam_llm.core.errors import RowError
-from beam_llm.inference import hash_join
 from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.inference.hash_join import HashJoin, Keyed
 from beam_llm.inference.packing import Packer
 from beam_llm.inference.workload import GROUP_BYTES, EncodedBlock, Workload
 
@@ -38,27 +38,28 @@ class ShuffleByRange(beam.PTransform):
         workload, checkpoint, packer = self._workload, self._checkpoint, self._packer
         pack = _Pack(packer, bool(workload.pk_columns), workload.has_groups)
         waiting = blocks | "Pack" >> beam.ParDo(pack).with_outputs(*pack.tags, main="blocks")
-        bounds = (
+        bounds = AsSingleton(
             blocks.pipeline
             | beam.Impulse()
             | "PlanRanges" >> beam.Map(_plan, AsIter(waiting.samples), *range_limits(blocks.pipeline))
         )
-        repeats = AsDict(hash_join.repeated_keys(waiting.ids, packer)) if workload.pk_columns else {}
-        groups = AsDict(hash_join.split_requests(waiting.groups, packer)) if workload.has_groups else {}
+        join = HashJoin(packer, bounds)
+        repeats = AsDict(join.repeated_keys(waiting.ids)) if workload.pk_columns else {}
+        groups = AsDict(join.split_requests(waiting.groups)) if workload.has_groups else {}
 
         resumes = checkpoint is not None and bool(checkpoint.earlier_files())
         partition = _Partition(packer, workload.pk_columns, resumes)
-        step = beam.ParDo(partition, AsSingleton(bounds), repeats, groups).with_output_types(hash_join.Keyed)
+        step = beam.ParDo(partition, bounds, repeats, groups).with_output_types(Keyed)
         if checkpoint and resumes:
             dealt = waiting.blocks | "Partition" >> step.with_outputs("wanted", main="parts")
-            parts = (dealt.parts, hash_join.stored_replies(dealt.wanted, checkpoint, packer)) | beam.Flatten()
+            parts = (dealt.parts, join.stored_replies(dealt.wanted, checkpoint)) | beam.Flatten()
         else:
             parts = waiting.blocks | "Partition" >> step
         return parts | "GroupRanges" >> beam.GroupByKey()
 
 
 class _Pack(beam.DoFn):
-    """Compresses blocks, which have to wait for the ranges' bounds, and samples their keys for those."""
+    """Packs blocks, which have to wait for the ranges' bounds, and samples their keys for those."""
 
     def __init__(self, packer: Packer, has_keys: bool, has_groups: bool) -> None:
         self._packer = packer
@@ -70,7 +71,7 @@ class _Pack(beam.DoFn):
     def process(self, block: Any) -> Iterator[Any]:
         packed = self._packer.pack(block, len(block.keys))
         mean = packed.length // len(block.keys)
-        for key, (first, *_) in zip(block.keys, block.requests, strict=True):
+        for key, first in zip(block.keys, block.requests[0], strict=True):
             self._sample.add(key, mean if isinstance(first, RowError) else max(mean, len(first.body)))
         yield packed
         if "ids" in self.tags:
@@ -121,7 +122,7 @@ class _Partition(beam.DoFn):
         ranges = defaultdict(list)
         for index, key in enumerate(block.keys):
             ranges[bisect.bisect_right(self._bounds, key)].append(index)
-        step = max(1, len(block.keys) * BLOCK_BYTES // memory)
+        step = block_rows(len(block.keys), memory)
         for number, indices in sorted(ranges.items()):
             for start in range(0, len(indices), step):
                 part = block.take(indices[start : start + step])
@@ -130,8 +131,8 @@ class _Partition(beam.DoFn):
             wanted = {
                 (request.fingerprint, number)
                 for number, indices in ranges.items()
-                for index in indices
-                for request in block.requests[index]
+                for own in block.requests
+                for request in map(own.__getitem__, indices)
                 if not isinstance(request, RowError)
             }
             yield TaggedOutput("wanted", GlobalWindows.windowed_value(list(wanted)))
@@ -144,8 +145,7 @@ def _fail_repeated_keys(block: EncodedBlock, repeats: Mapping[str, int], columns
         count, key = repeats.get(str(rows.ids[index])), {name: values.get(name) for name in columns}
         if count and not rows.errors[index] and None not in key.values():
             text = ", ".join(f"{name}={value!r}" for name, value in key.items())
-            error = RowError("duplicate_key", f"{count} rows have {text}.")
-            block.requests[index] = (error,) * len(block.requests[index])
+            block.fail(index, RowError("duplicate_key", f"{count} rows have {text}."))
 
 
 def _regroup(block: EncodedBlock, groups: Mapping[bytes, bytes]) -> None:

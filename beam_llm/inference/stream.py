@@ -88,7 +88,7 @@ def _prepare(
 
 def _encode(row: Row, place: Place, workload: Workload) -> _Message:
     block = workload.encode(dataclasses.replace(Block.from_rows([row]), places=[place]))
-    for task, request in zip(workload.tasks, block.requests[0], strict=True):
+    for task, (request,) in zip(workload.tasks, block.requests, strict=True):
         if not isinstance(request, RowError):
             has_key = workload.key_fn or workload.prefix_column
             key = (

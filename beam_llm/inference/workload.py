@@ -19,8 +19,8 @@ from beam_llm.tasks.base import EncodedRequest, Task
 from beam_llm.tasks.spec import GenerateSpec
 from beam_llm.user_code import describe_error, load_function, portable
 
-Requests = tuple[EncodedRequest | RowError, ...]
-"""One row's requests, in the order of the tasks."""
+Requests = list[EncodedRequest | RowError]
+"""One task's, for each row."""
 
 GROUP_BYTES = 8
 _KEYED_ONLY = ("prefix_char_len", "prefix_delimiters", "prefix_shards")
@@ -35,17 +35,37 @@ class EncodedBlock:
     keys: list[bytes]
     """The row's group if the workload has groups, then its first request's sort key and fingerprint."""
 
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
     def take(self, indices: Sequence[int]) -> Self:
-        requests, keys = ([items[index] for index in indices] for items in (self.requests, self.keys))
-        return type(self)(self.rows.take(indices), requests, keys)  # type: ignore[arg-type]
+        requests = [[own[index] for index in indices] for own in self.requests]
+        return type(self)(self.rows.take(indices), requests, [self.keys[index] for index in indices])
 
     @classmethod
     def concat(cls, blocks: Sequence[Self]) -> Self:
+        by_task = zip(*(block.requests for block in blocks), strict=True)
         return cls(
             Block.concat([block.rows for block in blocks]),
-            [each for block in blocks for each in block.requests],
-            [key for block in blocks for key in block.keys],
+            [list(itertools.chain.from_iterable(parts)) for parts in by_task],
+            list(itertools.chain.from_iterable(block.keys for block in blocks)),
         )
+
+    def fail(self, index: int, error: RowError) -> None:
+        """Takes all of its requests from one row."""
+        for own in self.requests:
+            own[index] = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Plain tuples pickle several times faster than named ones.
+        plain = [[r if isinstance(r, RowError) else tuple(r) for r in own] for own in self.requests]
+        return _unpickle, (self.rows, plain, self.keys)
+
+
+def _unpickle(rows: Block, plain: list[list[Any]], keys: list[bytes]) -> EncodedBlock:
+    named = [[tuple.__new__(EncodedRequest, r) if type(r) is tuple else r for r in own] for own in plain]
+    return EncodedBlock(rows, named, keys)
 
 
 @dataclass(frozen=True)
@@ -144,13 +164,14 @@ class Workload:
             ]
         valid = [index for index, error in enumerate(errors) if not error]
         asked = rows if len(valid) == len(rows) else rows.take(valid)
-        made = zip(*(task.requests(asked) for task in self.tasks), strict=True) if valid else iter(())
-        requests = [(error,) * len(self.tasks) if error else next(made) for error in errors]
-        keys = [_order_key(each, str(row_id)) for each, row_id in zip(requests, rows.ids, strict=True)]
+        made = (iter(task.requests(asked) if valid else ()) for task in self.tasks)
+        requests: list[Requests] = [[error or next(own) for error in errors] for own in made]
+        block = EncodedBlock(rows, requests, list(map(_order_key, rows.ids, *requests)))
         if self.has_groups:
-            keys = list(map(bytes.__add__, self._groups(rows, requests), keys))
-        needs_all = self.keep_columns is None or any(task.reads_whole_row for task in self.tasks)
-        return EncodedBlock(rows if needs_all else rows.select(self.keep_columns or ()), requests, keys)
+            block.keys = list(map(bytes.__add__, self._groups(block), block.keys))
+        if self.keep_columns is not None and not any(task.reads_whole_row for task in self.tasks):
+            block.rows = rows.select(self.keep_columns)
+        return block
 
     def prefix_key(self, values: Mapping[str, Any]) -> Any:
         """The user's key for a row. Raises `RowError`."""
@@ -189,26 +210,27 @@ class Workload:
                 return RowError("invalid_input", f'the key column "{name}" is null.')
         return None
 
-    def _groups(self, rows: Block, requests: list[Requests]) -> Iterable[bytes]:
-        """What leads each row's place in the order. A row whose key cannot be made fails, in `requests`."""
+    def _groups(self, block: EncodedBlock) -> Iterable[bytes]:
+        """What leads each row's place in the order. A row whose key cannot be made fails."""
+        rows = block.rows
         if self.batching.strategy == "off":
             return (moment.to_bytes(GROUP_BYTES) for moment in itertools.count(time.time_ns()))
         groups = [bytes(GROUP_BYTES)] * len(rows)
         for index, values in enumerate(rows.values(None if self.key_fn else [str(self.prefix_column)])):
-            if not all(isinstance(request, RowError) for request in requests[index]):
+            if not all(isinstance(own[index], RowError) for own in block.requests):
                 try:
                     groups[index] = stable_digest(self.prefix_key(values))
                 except RowError as error:
-                    requests[index] = (error.with_traceback(None),) * len(self.tasks)
+                    block.fail(index, error.with_traceback(None))
         return groups
 
 
-def _order_key(requests: Requests, row_id: str) -> bytes:
+def _order_key(row_id: str | None, *requests: EncodedRequest | RowError) -> bytes:
     """It ends in the fingerprint, so that equal requests meet in one range. So do equal rows that failed."""
     for request in requests:
         if not isinstance(request, RowError):
             return request.sort_key + request.fingerprint
-    return row_id.encode()
+    return str(row_id).encode()
 
 
 def _batching(spec: GenerateSpec, bounded: bool) -> PrefixBatchingConfig:

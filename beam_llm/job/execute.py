@@ -22,7 +22,7 @@ SPILL_FOLDER = "spill"
 # Long enough for the checkpoint's next flush, if the runner is stuck in a user's code.
 _UNWIND_SECS = 6
 _POLL_SECS = 0.1
-_GC_THRESHOLD = 50_000
+_GC_THRESHOLD = 400_000
 _LOGGER = logging.getLogger("beam_llm")
 
 

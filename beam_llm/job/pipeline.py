@@ -1,7 +1,7 @@
 """A batch job as a Beam graph. `build` is a row's whole way, from the input to the commit."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import apache_beam as beam
@@ -10,10 +10,11 @@ from apache_beam.transforms.window import GlobalWindows
 
 from beam_llm.connectors.base import Source
 from beam_llm.core import progress
+from beam_llm.core.block import Block
 from beam_llm.inference.packing import Packer
 from beam_llm.inference.send import Send
 from beam_llm.inference.shuffle import ShuffleByRange
-from beam_llm.inference.workload import Workload
+from beam_llm.inference.workload import EncodedBlock, Workload
 from beam_llm.job.commit import CommitContext, finish, finish_committed
 from beam_llm.job.tally import Tally
 from beam_llm.job.validate import SinkValidator
@@ -60,6 +61,7 @@ class BatchJob:
 
 
 # These two count by bundle. A runner keeps a bundle's outputs together or not at all, so the sums are exact.
+@beam.typehints.with_output_types(EncodedBlock)
 class _Encode(beam.DoFn):
     def __init__(self, validator: SinkValidator, monitor: progress.Monitor) -> None:
         self._validator, self._monitor = validator, monitor
@@ -78,6 +80,7 @@ class _Encode(beam.DoFn):
         yield TaggedOutput("counts", GlobalWindows.windowed_value(self._count))
 
 
+@beam.typehints.with_output_types(Block)
 class _Validate(beam.DoFn):
     def __init__(self, validator: SinkValidator) -> None:
         self._validator = validator
@@ -87,7 +90,7 @@ class _Validate(beam.DoFn):
 
     def process(self, answered: Any) -> Iterator[Any]:
         block = self._validator.validate_output(answered.rows)
-        self._tally.add(answered._replace(rows=block), self._validator.answer_columns)
+        self._tally.add(replace(answered, rows=block), self._validator.answer_columns)
         yield block
 
     def finish_bundle(self) -> Iterator[Any]:

@@ -77,8 +77,7 @@ def take_survey(
 def _encoded_rows(blocks: Iterable[Block], workload: Workload) -> Iterator[tuple[Any, ...]]:
     for block in blocks:
         encoded = workload.encode(block)
-        firsts = (requests[0] for requests in encoded.requests)
-        yield from zip(block.values(), encoded.rows.ids, firsts, encoded.keys, strict=True)
+        yield from zip(block.values(), encoded.rows.ids, encoded.requests[0], encoded.keys, strict=True)
 
 
 def _drop_answered(requests: dict[RequestId, Pending], checkpoint: Checkpoint, task: Task) -> int:
@@ -87,11 +86,11 @@ def _drop_answered(requests: dict[RequestId, Pending], checkpoint: Checkpoint, t
         return 0
     by_fingerprint = defaultdict(list)
     for wanted in requests:
-        by_fingerprint[wanted.fingerprint, wanted.occurrence].append(wanted)
+        by_fingerprint[wanted[:2]].append(wanted)
     rows = 0
     for stored in (stored for path in files for stored in read_file(path)):
         for wanted in by_fingerprint.get((stored.fingerprint, stored.occurrence), ()):
-            if wanted in requests and find_reply(task, [stored], wanted.limit):
+            if wanted in requests and find_reply(task, [stored], wanted[2]):
                 rows += requests.pop(wanted).rows
     return rows
 
@@ -108,7 +107,7 @@ class _Requests:
         occurrence = self._occurrences[request.fingerprint]
         if not request.is_shared:  # Its fingerprint holds the row's identity.
             self._occurrences[request.fingerprint] += 1
-        wanted = RequestId(request.fingerprint, occurrence, request.limit)
+        wanted = (request.fingerprint, occurrence, request.limit)
         if wanted not in self.by_id:
             values = {
                 name: self._hold(row.get(name)) for name in (row if self._columns is None else self._columns)

@@ -1,6 +1,5 @@
 """From a reply to the columns of the row contract."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from beam_llm.core.errors import RowError
-from beam_llm.core.response import TOKEN_COUNTS, Choice, Response, token_counts
+from beam_llm.core.response import TOKEN_COUNTS, Choice, Response, first_choice, token_counts
 from beam_llm.engine.wire import Reply
 from beam_llm.schemas import LOGPROBS_TYPE, OutputSchema, coerce, logprobs_value
 from beam_llm.tasks.formatters import Formatter
@@ -38,18 +37,20 @@ class OutputColumns:
     def fill(self, rows: Sequence[dict[str, Any]], replies: Sequence[Reply]) -> list[Any]:
         """A list for each of `fields`."""
         bodies = [reply.body or {} for reply in replies]
-        responses = list(map(Response, map(_split_thinking, bodies) if self.has_reasoning else bodies))
+        if self.has_reasoning:
+            bodies = list(map(_split_thinking, bodies))
+        choices = list(map(first_choice, bodies))
         columns = [
-            list(map(self._answer, rows, responses, replies)),
-            [response.finish_reason for response in responses],
+            list(map(self._answer, rows, bodies, choices, replies)),
+            [choice.finish_reason for choice in choices],
             *map(list, zip(*map(token_counts, bodies), strict=True)),
         ]
         if self.schema or self.formatter:
-            columns.append([response.text if response.raw else None for response in responses])
+            columns.append([choice.text if choice.raw else None for choice in choices])
         if self.has_reasoning:
-            columns.append([response.reasoning for response in responses])
+            columns.append([choice.reasoning for choice in choices])
         if self.has_logprobs:
-            columns.append([logprobs_value(response) if response.raw else None for response in responses])
+            columns.append([logprobs_value(Response(body)) if body else None for body in bodies])
         return columns
 
     def typed(self, value: Any) -> Any:
@@ -64,31 +65,30 @@ class OutputColumns:
             )
             raise RowError("formatter_failed", message) from None
 
-    def _answer(self, row: dict[str, Any], response: Response, reply: Reply) -> Any:
+    def _answer(self, row: dict[str, Any], body: dict[str, Any], choice: Choice, reply: Reply) -> Any:
         try:
-            return None if reply.error else self._value(row, response, reply)
+            return None if reply.error else self._value(row, body, choice, reply)
         except RowError as error:
             return error.with_traceback(None)
 
-    def _value(self, row: dict[str, Any], response: Response, reply: Reply) -> Any:
-        ended_by_formatter = (
-            self.formatter is not None and self.formatter.stream and not response.finish_reason
-        )
-        if response.reasoning and not (response.text.strip() or response.tool_calls or ended_by_formatter):
+    def _value(self, row: dict[str, Any], body: dict[str, Any], choice: Choice, reply: Reply) -> Any:
+        formatter, schema, text = self.formatter, self.schema, choice.text
+        ended_by_formatter = formatter is not None and formatter.stream and not choice.finish_reason
+        if not text.strip() and choice.reasoning and not (choice.tool_calls or ended_by_formatter):
             raise RowError("truncated", "the answer is all thinking. Raise max_new_tokens.")
-        if self.schema and response.finish_reason == "length":
+        if schema and choice.finish_reason == "length":
             raise RowError("truncated", "the answer was cut off. Raise max_new_tokens or max_model_len.")
-        if self.formatter and self.formatter.stream:
-            if self.schema and not ended_by_formatter:
-                self.schema.parse(response.text)
+        if formatter is None:
+            return schema.parse(text) if schema else text
+        if formatter.stream:
+            if schema and not ended_by_formatter:
+                schema.parse(text)
             return reply.value
-        if self.schema:
-            others = tuple(_parse_if_valid(self.schema, choice) for choice in response.choices[1:])
-            parsed = self.schema.parse(response.text)
-            response = dataclasses.replace(response, parsed=parsed, others_parsed=others)
-        if self.formatter:
-            return self.typed(self.formatter.apply(row, response))
-        return response.parsed if self.schema else response.text
+        response = Response(body)
+        if schema:
+            others = tuple(_parse_if_valid(schema, each) for each in response.choices[1:])
+            response = Response(body, schema.parse(text), others)
+        return self.typed(formatter.apply(row, response))
 
 
 def _parse_if_valid(schema: OutputSchema, choice: Choice) -> Any:

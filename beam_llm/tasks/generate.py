@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 import pyarrow as pa
@@ -13,7 +13,7 @@ from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.core.hashing import content_hash, digest
 from beam_llm.core.options import EngineOptions
-from beam_llm.core.request import PROMPT_FIELDS, STREAM_FIELDS, Prompt, Request, encode
+from beam_llm.core.request import PROMPT_FIELDS, STREAM_FIELDS, Prompt, encode
 from beam_llm.core.response import Response
 from beam_llm.core.stream import Chunk
 from beam_llm.engine.client import Engine
@@ -27,6 +27,13 @@ from beam_llm.tasks.columns import OutputColumns
 from beam_llm.tasks.formatters import load_formatter
 from beam_llm.tasks.prompts import Prompter
 from beam_llm.tasks.spec import GenerateSpec
+
+
+class _Fields(NamedTuple):
+    body_end: bytes
+    identity: bytes
+    limit: int
+    samples: bool
 
 
 class GenerateTask(Task):
@@ -69,6 +76,8 @@ class GenerateTask(Task):
         )
         self._listener = formatter if formatter and formatter.stream else None
         self.value_type = answer_type if self._listener else None
+        self._engine_json = encode(engine.answer_key)
+        self._body_start = b"{%b:" % encode(PROMPT_FIELDS[spec.api])
 
     @property
     def identity(self) -> str:
@@ -83,32 +92,53 @@ class GenerateTask(Task):
 
     def requests(self, rows: Block) -> list[EncodedRequest | RowError]:
         requests: list[EncodedRequest | RowError] = []
-        values = rows.values(None if self._listener else self.prompter.columns_read)
+        prompter, by_params = self.prompter, {}
+        values = rows.values(None if self._listener else prompter.columns_read)
         for row, row_id in zip(values, rows.ids, strict=True):
             try:
-                requests.append(self.encode(self.prompter.request(row), row, row_id))
+                prompt = prompter.prompt(row)
+                params = repr(row.get(prompter.params_column or ""))
+                if params not in by_params:
+                    by_params[params] = self.encode_fields(prompter.params(row))
+                requests.append(self.encode(prompt, by_params[params], row, row_id))
             except RowError as error:
                 requests.append(error.with_traceback(None))
         return requests
 
-    def encode(self, request: Request, row: Mapping[str, Any], row_id: str | None) -> EncodedRequest:
-        """Raises `RowError`."""
-        prompt = encode(request.prompt)
-        fields = {**self.prompter.fields, **request.params}
-        head = {PROMPT_FIELDS[self.prompter.api]: orjson.Fragment(prompt)}
-        tail = {"model": self.engine.options.model_name, **(STREAM_FIELDS if self._listener else {})}
-        body = encode({**head, **fields, **tail})
-
+    def encode_fields(self, params: Mapping[str, Any]) -> _Fields:
+        """All of a request but its prompt, which rows with equal parameters share. Raises `RowError`."""
+        fields = {**self.prompter.fields, **params}
+        ours = {"model": self.engine.options.model_name, **(STREAM_FIELDS if self._listener else {})}
+        body_end = b"," + encode(fields | ours)[1:]
         samples = fields["temperature"] != 0
         # A greedy answer that ended by itself is the same under any limit that it fits in.
         limit = fields["max_tokens"] if samples else fields.pop("max_tokens")
-        owner = [row_id] if samples else []
+        # Only the fields themselves are sorted: the order inside a schema shapes the answer.
+        return _Fields(body_end, encode(sorted(fields.items())), limit, samples)
+
+    def encode(
+        self, prompt: Prompt, fields: _Fields, row: Mapping[str, Any], row_id: str | None
+    ) -> EncodedRequest:
+        """Raises `RowError`."""
+        text = encode(prompt)
+        owner = [row_id] if fields.samples else []
         if self._listener:
             owner += [self._listener.identity, str(self.value_type), content_hash(row)]
-        # Only the fields themselves are sorted: the order inside a schema shapes the answer.
-        identity = encode([self.engine.answer_key, orjson.Fragment(prompt), sorted(fields.items()), owner])
-        context = row if self._listener else None
-        return EncodedRequest(digest(identity), body, sort_key(prompt), limit, not samples, context)
+        # A JSON list of the engine, the prompt, the fields and whose answer it is.
+        identity = b"[%b,%b,%b,%b]" % (
+            self._engine_json,
+            text,
+            fields.identity,
+            encode(owner) if owner else b"[]",
+        )
+        return EncodedRequest(
+            digest(identity),
+            b"".join((self._body_start, text, fields.body_end)),
+            sort_key(text),
+            fields.limit,
+            not fields.samples,
+            row if self._listener else None,
+        )
 
     def columns(self, rows: Block, replies: Sequence[Reply]) -> list[Any]:
         return self.output.fill(rows.values() if self.reads_whole_row else [{}] * len(rows), replies)

@@ -83,14 +83,14 @@ class Prompter:
 
     def request(self, values: Mapping[str, Any]) -> Request:
         """Its `params` are the row's own alone. Raises `RowError`."""
-        return Request(self._prompt(values), self._params(values))
+        return Request(self.prompt(values), self.params(values))
 
-    def _prompt(self, values: Mapping[str, Any]) -> Prompt:
+    def prompt(self, values: Mapping[str, Any]) -> Prompt:
         if self.messages_column:
             messages = self._messages(values, self.messages_column)
         else:
             text = self.template.render(values) if self.template else _text(values, self.prompt_column)
-            if not text.strip():
+            if not text or text.isspace():
                 raise RowError("invalid_input", "the prompt is empty.")
             if self.api == "completions":
                 return text
@@ -105,7 +105,7 @@ class Prompter:
             raise RowError("invalid_input", f'"{column}" is not a list of messages that each have a role.')
         return [{"role": message["role"], **_without_nulls(dict(message))} for message in messages]
 
-    def _params(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def params(self, values: Mapping[str, Any]) -> dict[str, Any]:
         if not self.params_column or values.get(self.params_column) in (None, ""):
             return {}
         params = _parsed(values[self.params_column], self.params_column)

@@ -1,5 +1,7 @@
 """Each kind of destination changes all at once, once for each run, or not at all."""
 
+import dataclasses
+
 import pyarrow.parquet as pq
 import pytest
 
@@ -58,7 +60,7 @@ def test_a_failed_job_leaves_the_destination_as_it_was(destination, server, tmp_
 
 class Lossy(pipeline.Send):
     def _emit(self, blocks):
-        return super()._emit(each._replace(rows=each.rows.take([0, 1])) for each in blocks)
+        return super()._emit(dataclasses.replace(each, rows=each.rows.take([0, 1])) for each in blocks)
 
 
 def test_a_row_lost_inside_the_pipeline_fails_the_job(destination, monkeypatch):

@@ -102,7 +102,7 @@ def _parse_object(text: str, wanted: Sequence[str]) -> dict[str, Any]:
     if not all(map(str.isascii, values)):
         # Arrow cannot name a column with a lone surrogate.
         values = {key.encode(errors="backslashreplace").decode(): value for key, value in values.items()}
-    if not all(name in values for name in wanted):
+    if not all(map(values.__contains__, wanted)):
         values = dict(zip(respell(list(values), wanted), values.values(), strict=True))
     return values
 

@@ -11,7 +11,7 @@ from beam_llm.connectors.files import storage
 from beam_llm.connectors.files.reader import Reader
 from beam_llm.connectors.files.storage import File
 from beam_llm.core.arrow import row_schema
-from beam_llm.core.block import BLOCK_BYTES, BLOCK_ROWS, Block
+from beam_llm.core.block import BLOCK_ROWS, Block, block_rows
 from beam_llm.core.errors import ConfigurationError
 
 # As nanoseconds, the default, an INT96 date such as 9999-12-31 would wrap round to a wrong one.
@@ -73,7 +73,7 @@ def batch_rows(parquet: pq.ParquetFile) -> int:
     """How many rows to decode at once. Repeated values take far more than the footer says, hence the cap."""
     groups = map(parquet.metadata.row_group, range(min(parquet.num_row_groups, 8)))
     row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-    return max(1, min(BLOCK_ROWS // 4, BLOCK_BYTES // max(row_bytes, 1)))
+    return min(BLOCK_ROWS // 4, block_rows(1, row_bytes))
 
 
 def inspect(file: File) -> tuple[pa.Schema, pq.FileMetaData]:

@@ -5,6 +5,7 @@ shape of its members, or a dict of the shape of each key.
 """
 
 import enum
+import itertools
 from typing import Any
 
 import pyarrow as pa
@@ -26,6 +27,8 @@ class Leaf(enum.Enum):
 
 Shape = Leaf | list[Any] | dict[str, Any] | None
 
+# Looking up a member of an enum is slow, and `covers` sees every value of a table.
+_ANY, _TEXT = Leaf.ANY, Leaf.TEXT
 _LEAVES = {str: Leaf.TEXT, bool: Leaf.BOOL, float: Leaf.FLOAT}
 _WIDER = {frozenset({Leaf.INT, wider}): wider for wider in (Leaf.LONG, Leaf.FLOAT)}
 
@@ -76,12 +79,16 @@ def arrow_type(shape: Shape) -> pa.DataType:
 
 def covers(shape: Shape, value: Any) -> bool:
     """Whether a resolved shape holds all of `value`."""
-    if value is None or shape is Leaf.ANY:
+    if value is None or shape is _ANY or (shape is _TEXT and type(value) is str):
         return True
     if isinstance(value, list):
-        return isinstance(shape, list) and all(covers(shape[0], item) for item in value)
+        return isinstance(shape, list) and all(map(covers, itertools.repeat(shape[0]), value))
     if isinstance(value, dict):
-        return isinstance(shape, dict) and all(k in shape and covers(shape[k], v) for k, v in value.items())
+        return (
+            isinstance(shape, dict)
+            and value.keys() <= shape.keys()
+            and all(map(covers, map(shape.get, value), value.values()))
+        )
     leaf = _leaf(value)
     return leaf is shape or (leaf is Leaf.INT and shape in (Leaf.LONG, Leaf.FLOAT))
 

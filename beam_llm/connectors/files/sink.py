@@ -142,7 +142,8 @@ class FileSink(Sink):
     def _prepare(self, parts: list[File], write: Write) -> dict[str, File]:
         """Finished files in the staging folder, by the path that each is to have."""
         if not self._sharded:
-            return {self._path: self._join(parts, write)}
+            is_whole = len(parts) == 1 and _still_there(parts[0])
+            return {self._path: parts[0] if is_whole else self._join(parts, write)}
         run = hashlib.sha256(write.attempt.encode()).hexdigest()[:12]
         return {
             f"{self._folder}/{self._prefix}{run}-{number:05}{self._suffix}": part

@@ -18,7 +18,7 @@ from beam_llm.connectors.files.reader import Reader
 from beam_llm.connectors.files.records import MAX_COLUMNS, Lines, Record, Syntax, UnterminatedRecordError
 from beam_llm.connectors.files.shapes import Leaf, Shape, resolve_nulls, widen
 from beam_llm.connectors.files.storage import File
-from beam_llm.core.block import Block, to_blocks
+from beam_llm.core.block import Block, block_rows
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 from beam_llm.core.row import Row
 
@@ -58,8 +58,15 @@ class _Span:
     size: int
     line: int
     rows: int
+    found: list[Record] | None = None
+    """The records themselves, until it is pickled."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Span, (self.offset, self.size, self.line, self.rows)
 
     def fetch(self, layout: _Layout) -> list[Record]:
+        if self.found is not None:
+            return self.found
         with storage.read(layout.path) as stream:
             stream.seek(self.offset)
             data = stream.read(self.size)
@@ -109,14 +116,18 @@ class TextReader(Reader):
             for (_, too_long), group in runs:
                 run = list(group)
                 first, end = run[0], run[-1].offset + len(run[-1].data)
-                span = _Span(first.offset, end - first.offset, first.line, len(run))
+                span = _Span(first.offset, end - first.offset, first.line, len(run), run)
                 yield len(run), (layout, span if layout.verbatim and not too_long else run)
 
     def blocks(self, piece: tuple[_Layout, _Span | list[Record]]) -> Iterator[Block]:
-        return to_blocks(self._rows(*piece), self.schema)
+        layout, run = piece
+        found = run.fetch(layout) if isinstance(run, _Span) else run
+        step = block_rows(len(found), sum(len(record.data) for record in found))
+        for start in range(0, len(found), step):
+            yield Block.from_rows(list(self._rows(layout, found[start : start + step])), self.schema)
 
-    def _rows(self, layout: _Layout, run: _Span | list[Record]) -> Iterator[Row]:
-        for record in run.fetch(layout) if isinstance(run, _Span) else run:
+    def _rows(self, layout: _Layout, found: list[Record]) -> Iterator[Row]:
+        for record in found:
             try:
                 row = Row(self._columns.arrange(layout.parse(record)))
             except ValueError as error:

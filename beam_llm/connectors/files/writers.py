@@ -84,7 +84,7 @@ class JsonLinesWriter(_TextWriter):
         self._stream.write(b"\n".join([*self._objects(block), b""]))
 
     def _objects(self, block: Block) -> Iterator[bytes]:
-        return dump_objects(self._columns(block))
+        return dump_objects(self._columns(block), self._schema)
 
     def copy(self, path: str) -> None:
         with open_text(path, "utf-8") as text:
