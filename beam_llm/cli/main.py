@@ -1,6 +1,9 @@
 """The `beam-llm` command. Exit status: 0 done, 1 the job failed, 2 wrong usage, configuration or input."""
 
 import argparse
+import atexit
+import contextlib
+import gc
 import io
 import logging
 import signal
@@ -39,6 +42,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # Or Python spends a third of a second collecting Beam's modules as it exits.
     logging.basicConfig(handlers=[logging.NullHandler()])
     warnings.simplefilter("ignore")
     if isinstance(sys.stdout, io.TextIOWrapper):  # Rows hold text that the locale's encoding may lack.
@@ -122,7 +126,9 @@ def _run(parsed: argparse.Namespace) -> int:
         return 0
     try:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        watch(run, console, interval=10 if spec.is_on_dataflow else 0.1 if spec.is_local else 1)
+        # A local job runs in this process, and what its formatter prints is no part of the summary.
+        with contextlib.redirect_stdout(sys.stderr):
+            watch(run, console, interval=10 if spec.is_on_dataflow else 0.1 if spec.is_local else 1)
     except KeyboardInterrupt:
         if spec.is_on_dataflow:
             console.print(f"The job goes on. To stop it: beam-llm cancel {run.job_id}")

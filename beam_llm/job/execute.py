@@ -23,6 +23,8 @@ SPILL_FOLDER = "spill"
 _UNWIND_SECS = 6
 _POLL_SECS = 0.1
 _GC_THRESHOLD = 400_000
+_gc_thresholds: list[tuple[int, int, int]] = []
+_gc_lock = threading.Lock()
 _LOGGER = logging.getLogger("beam_llm")
 
 
@@ -42,7 +44,7 @@ def execute(submission: "Submission", folder: Path) -> None:
 
     with ExitStack() as stack:
         stack.enter_context(_logging_to(folder / "log"))
-        stack.enter_context(_fewer_collections())
+        stack.enter_context(fewer_collections())
         stack.callback(context.monitor.close)
         (folder / SPILL_FOLDER).mkdir()
         stack.callback(shutil.rmtree, folder / SPILL_FOLDER, ignore_errors=True)
@@ -122,12 +124,13 @@ def _logging_to(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _fewer_collections() -> Iterator[None]:
-    """By default a third of the time goes to walking the rows in flight, and all that Beam has imported."""
-    before = gc.get_threshold()
-    gc.set_threshold(_GC_THRESHOLD)
+def fewer_collections() -> Iterator[None]:
+    """By default, much of the time goes to walking the rows in flight, and all that Beam imports."""
+    with _gc_lock:
+        _gc_thresholds.append(gc.get_threshold())
+        gc.set_threshold(_GC_THRESHOLD)
     try:
         yield
     finally:
-        if before[0] != _GC_THRESHOLD:  # Otherwise another job is running, and will restore it.
-            gc.set_threshold(*before)
+        with _gc_lock:  # Jobs may overlap, so the last to end restores what the first found.
+            gc.set_threshold(*_gc_thresholds.pop())

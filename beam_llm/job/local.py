@@ -22,7 +22,7 @@ from beam_llm.core import progress, storage
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.locks import is_locked
 from beam_llm.core.paths import cache_home
-from beam_llm.job.execute import SPILL_FOLDER, execute
+from beam_llm.job.execute import SPILL_FOLDER, execute, fewer_collections
 from beam_llm.job.handle import InferenceRun
 from beam_llm.job.spec import JobSpec
 
@@ -33,6 +33,7 @@ _CANCEL_SECS = 60
 _MAIN = "import sys; sys.path[:] = sys.argv[2:]; from beam_llm.job.execute import main; main(sys.argv[1])"
 
 
+@fewer_collections()
 def launch_local(spec: JobSpec, beam_options: Mapping[str, Any], detach: bool) -> "LocalRun":
     """Unless it is detached, the job ends with this process."""
     _forget_old_runs()

@@ -4,13 +4,15 @@ import functools
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.core.request import Api, Prompt, Request, as_messages, flatten_params, row_params
 from beam_llm.schemas import OutputSchema
 from beam_llm.tasks.spec import GenerateSpec
-from beam_llm.tasks.templates import Template
+
+if TYPE_CHECKING:
+    from beam_llm.tasks.templates import Template
 
 _PASSED_AS_NAMED = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "repetition_penalty"),
@@ -26,8 +28,8 @@ class Prompter:
     prompt_column: str
     messages_column: str | None
     params_column: str | None
-    template: Template | None
-    system: Template | None
+    template: "Template | None"
+    system: "Template | None"
 
     @classmethod
     def of(cls, spec: GenerateSpec, schema: OutputSchema | None, stored_template: str | None) -> Self:
@@ -52,8 +54,8 @@ class Prompter:
             spec.prompt_column,
             spec.messages_column,
             spec.params_column,
-            None if source is None else Template(source, "prompt_template", constants),
-            Template(system, "system_prompt", constants) if system else None,
+            None if source is None else _template(source, "prompt_template", constants),
+            _template(system, "system_prompt", constants) if system else None,
         )
         prompter.columns()  # Parses the templates.
         parts = [part for part in (prompter.template, prompter.system) if part]
@@ -118,6 +120,12 @@ class Prompter:
         if not isinstance(limit, int | float) or not 0 < limit < 2**31 or limit % 1:
             raise RowError("invalid_input", f"max_tokens must be a whole number above 0, not {limit!r}.")
         return {**fields, "max_tokens": int(limit)} if "max_tokens" in fields else fields
+
+
+def _template(source: str, option: str, constants: Mapping[str, Any]) -> "Template":
+    from beam_llm.tasks.templates import Template  # Jinja is slow to load, and many jobs have no template.
+
+    return Template(source, option, constants)
 
 
 def _in_api_terms(params: dict[str, Any], api: Api) -> dict[str, Any]:

@@ -228,3 +228,18 @@ def test_a_model_without_a_chat_template_names_the_completions_api(managed, tmp_
 
     with pytest.raises(ConfigurationError, match='api="completions"'):
         infer([], RunInference(ChatModelHandler(**managed.options())))
+
+
+def test_the_arguments_of_beam_2_79_are_taken(server, caplog):
+    fields = {"key_fn": None, "prefix_char_len": 4, "num_shards": None}
+    beams = type(
+        "PrefixBatchingConfig", (), {"__module__": "apache_beam.ml.inference.prefix_batching", **fields}
+    )
+    handler = completions(
+        server, prefix_batching_config=beams(), autoscaling_config=object(), max_in_flight=1
+    )
+
+    assert handler.prefix_batching_config == PrefixBatchingConfig(prefix_char_len=4, num_shards=1)
+    assert "autoscaling_config has no effect" in caplog.text
+    assert len(infer(INTERLEAVED, PrefixAwareRunInference(handler))) == 20
+    assert prefix_changes(server) == 3
