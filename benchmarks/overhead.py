@@ -22,12 +22,13 @@ _START_UPS_A_REPEAT = 3
 
 
 def overhead(folder, repeats):
-    arms = {20_000: ("stock", "ours"), 40_000: ("ours",), 100_000: ("limit", "first-run", "rerun")}
-    arms |= {200_000: ("ours",), 400_000: ("ours",)}
+    """The ratios that lie near their targets are repeated. The others take minutes, and run once."""
     with instant_server() as url:
         for _ in range(repeats):
-            for count, names in arms.items():
-                yield from _measure(f"{count:,} rows", _rows(count), names, folder, url)
+            yield from _measure("100,000 rows", _rows(100_000), ("limit", "first-run", "rerun"), folder, url)
+        for count in (20_000, 40_000, 200_000, 400_000):
+            arms = ("stock", "ours") if count == 20_000 else ("ours",)
+            yield from _measure(f"{count:,} rows", _rows(count), arms, folder, url)
 
 
 def memory(folder, repeats):

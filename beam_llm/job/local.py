@@ -103,7 +103,9 @@ class LocalRun(InferenceRun):
             return {**json.loads((self.folder / "report.json").read_text()), "job_id": self.job_id}
         tail = "\n".join((self.folder / "log").read_text(errors="replace").splitlines()[-10:])
         error = "The job's process was killed, perhaps for want of memory. Run it again to resume."
-        return {"status": "FAILED", "error": f"{error}\n{tail}".strip(), "job_id": self.job_id}
+        # A job in its caller's process ends with that, which counts as a cancellation.
+        status = "FAILED" if self._launch.get("has_own_process", True) else "CANCELLED"
+        return {"status": status, "error": f"{error}\n{tail}".strip(), "job_id": self.job_id}
 
     def cancel(self) -> None:
         if self.is_complete():

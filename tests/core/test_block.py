@@ -17,7 +17,7 @@ VALUES = st.fixed_dictionaries(
         "nested": st.none() | st.dictionaries(st.sampled_from("ab"), st.none() | st.integers()),
     }
 )
-TABLES = st.lists(VALUES, min_size=1, max_size=5)
+TABLES = st.lists(VALUES.map(lambda row: {name: row[name] for name in SCHEMA.names}), min_size=1, max_size=5)
 
 
 def shipped(block):

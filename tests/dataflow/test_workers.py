@@ -9,7 +9,7 @@ from beam_llm.dataflow.options import GpuType
 from beam_llm.dataflow.shapes import GPUS
 from beam_llm.dataflow.workers import worker_options
 from beam_llm.job.spec import JobSpec
-from beam_llm.models.base import ModelFile, ResolvedModel, Source
+from beam_llm.models.base import ModelFile, ModelStore, ResolvedModel
 
 JOB = {"input_source": "gs://b/in.csv", "model_name": "m", "output_table": "gs://b/out.csv"}
 OWN = "worker_accelerator=type:nvidia-tesla-a100;count:2;install-nvidia-driver"
@@ -18,7 +18,7 @@ OWN = "worker_accelerator=type:nvidia-tesla-a100;count:2;install-nvidia-driver"
 def derive(beam=None, gigabytes=1, config=None, **options):
     spec = JobSpec.parse(**JOB, runner="DataflowRunner", **options)
     weights = ModelFile("model.safetensors", int(gigabytes * 1e9), "")
-    model = ResolvedModel("m", "m", config or {}, None, Source(), (weights,))
+    model = ResolvedModel("m", "m", config or {}, None, ModelStore(), (weights,))
     derived, fleet = worker_options(spec, spec, None if spec.endpoint else model, beam or {})
     return derived | fleet
 

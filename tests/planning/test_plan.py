@@ -36,7 +36,7 @@ def test_the_prediction_follows_the_batching_options(plan):
     assert planned(prefix_batching="off") == plan(questions(), **cache_of(12)).input_order_tokens
     assert planned(prefix_column="context") == planned(prefix_batching="keyed") == 750
     assert planned(prefix_column="id") > 1500
-    assert planned(prefix_batching="keyed", prefix_char_len=4, batch_size=5) > 1500
+    assert planned(prefix_batching="keyed", prefix_char_len=4, batch_size=5) == 750, "a table is still sorted"
 
 
 def test_the_example_is_what_the_model_sees(plan):
