@@ -69,7 +69,17 @@ def start_up(folder, repeats):
                 yield {"workload": "3 rows", "arm": arm, "seconds": time.perf_counter() - started}
 
 
-SUITES = {"overhead": overhead, "memory": memory, "start-up": start_up}
+def failover(folder, repeats):
+    """A second endpoint whose answers take ten times as long."""
+    write_rows(path := folder / "rows.jsonl", _rows(3_000))
+    with instant_server("--delay", "1") as fast, instant_server("--delay", "10") as slow:
+        for _ in range(repeats):
+            for arm, urls in {"ours": [fast], "two-servers": [fast, slow]}.items():
+                seconds, _ = run_arm("ours", path, "stand-in", urls)
+                yield {"workload": "one slow", "arm": arm, "seconds": seconds}
+
+
+SUITES = {"overhead": overhead, "failover": failover, "memory": memory, "start-up": start_up}
 
 
 def _measure(workload, rows, arms, folder, url):

@@ -78,6 +78,7 @@ def targets(cells):
         ("time for 400,000 rows ÷ 40,000", growth, ("400,000", "40,000"), "≤", 11),
         ("peak memory ÷ (1 GiB + 6 × input), 200,000 rows", memory, ("200,000 rows", 1024, 6), "≤", 1),
         *((f"peak memory ÷ (512 MiB + 2 × input), {w}", memory, (w, 512, 2), "≤", 1) for w in _LARGE),
+        ("time with a slow endpoint too ÷ without", speed, ("one slow", "ours", "two-servers"), "≤", 1.25),
         ("time of a 3-row job ÷ a bare pipeline", speed, ("3 rows", "bare", "ours"), "≤", 1.3),
         ("the same through the command", speed, ("3 rows", "bare", "command"), "≤", 1.3),
     ]:

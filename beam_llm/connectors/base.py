@@ -22,6 +22,10 @@ class Source(abc.ABC):
         """Tells this input from any other, so that two jobs are never taken for one that was resumed."""
         return self.name
 
+    def version(self) -> str | None:
+        """Changes whenever the rows may have. None if only reading them can tell."""
+        return None
+
     @abc.abstractmethod
     def splits(self, limit: int | None) -> Iterable[Any]:
         """Parts that can be read in parallel, in the table's order. `limit` picks the same rows each time."""
@@ -97,6 +101,10 @@ class Sink(Destination):
     @abc.abstractmethod
     def check(self, write: Write) -> None:
         """Raises `ConfigurationError` unless the destination is writable and can hold the schema."""
+
+    @abc.abstractmethod
+    def version(self) -> str:
+        """Changes whenever the destination is written."""
 
     @abc.abstractmethod
     def has_rows(self) -> bool:

@@ -54,6 +54,9 @@ class MemorySource(Source):
             digest.update("".join(map(content_hash, block.values())).encode())
         return digest.hexdigest()
 
+    def version(self) -> str:
+        return ""  # Its identity is its content.
+
     def places(self) -> Sequence[str]:
         return ()
 

@@ -4,8 +4,9 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any
 
 import uvloop
@@ -54,6 +55,17 @@ class Engine:
         """Withdraws submitted calls. Once it returns, no more of their replies are handed over."""
         if (unfinished := {future for future in futures if not future.done()}) and (pool := self._pool):
             _run(pool.cancel(unfinished))
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """No further request is sent meanwhile. Those in flight still get their replies."""
+        if pool := self._pool:
+            _run(pool.pause(1))
+        try:
+            yield
+        finally:
+            if pool:
+                _run(pool.pause(-1))
 
     def send_to_each(self, call: Call) -> list[Reply]:
         """Every replica's reply to one call."""

@@ -68,6 +68,7 @@ class Pool:
         self._answers: list[list[tuple[float, float]]] = [[] for _ in indices]
         """When each replica's last answers came, and how long they took."""
         self._closed = False
+        self._pauses = 0
         self._batches: set[Batch] = set()
         self._tasks: set[asyncio.Task[object]] = set()
         for replica in self._replicas if servers.managed else ():
@@ -90,6 +91,11 @@ class Pool:
     async def cancel(self, futures: set[Future[None]]) -> None:
         for batch in self._drop({batch for batch in self._batches if batch.done in futures}):
             batch.done.cancel()
+        self._fill()
+
+    async def pause(self, change: int) -> None:
+        """Counts those who want nothing sent."""
+        self._pauses += change
         self._fill()
 
     async def ask_each(self, call: Call) -> list[Reply]:
@@ -130,7 +136,7 @@ class Pool:
     def _fill(self, free: asyncio.Task[None] | None = None) -> tuple[int, _Request] | None:
         """Sends all that the windows allow. A `free` task gets the first, which saves starting one."""
         own = None
-        for index, request in self.dispatcher.take():
+        for index, request in () if self._pauses else self.dispatcher.take():
             request.sent_at = time.monotonic()
             if free and not own:
                 own, self._in_flight[index][free] = (index, request), request

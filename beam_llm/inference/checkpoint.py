@@ -1,10 +1,10 @@
 """Replies that are durable while the job runs. docs/resume.md describes the format."""
 
 import json
-import threading
+import os
 import uuid
-from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,13 +15,12 @@ import pyarrow.parquet as pq
 from beam_llm.core import progress, storage
 from beam_llm.core.arrow import to_array, to_list
 from beam_llm.core.errors import RowError
-from beam_llm.engine.wire import Reply, parse_body
+from beam_llm.engine.wire import Reply, RetryableError, parse_body
 from beam_llm.tasks.base import Task
 
 RequestId = tuple[bytes, int, int]
 """A fingerprint, the occurrence that tells identical sampled rows apart, and a limit."""
 
-FLUSH_SECS = 5.0
 _TYPES = {
     "fingerprint": pa.binary(),
     "occurrence": pa.int64(),
@@ -50,13 +49,13 @@ class CheckpointEntry(NamedTuple):
 def to_entry(task: Task, request: RequestId, reply: Reply) -> CheckpointEntry | None:
     """What to store for a reply. None for a transient failure."""
     server = task.engine.context_key
-    if reply.error is None:
+    if reply.error is None and task.is_answer(reply):
         bound_to = server if task.depends_on_server(reply, request[2]) else None
         return CheckpointEntry(
             *request, reply.text or _to_json(reply.body), None, None, bound_to, reply.value
         )
     # Someone else's server may be reconfigured at any time, so its refusals are not kept.
-    if reply.refused and task.engine.model:
+    if reply.error and reply.refused and task.engine.model:
         return CheckpointEntry(*request, None, reply.error.code, reply.error.message, server)
     return None
 
@@ -70,9 +69,20 @@ def find_reply(task: Task, entries: Iterable[CheckpointEntry], limit: int) -> Re
             reply = Reply(error=RowError(entry.error_code, entry.error_message or ""), refused=True)
         else:
             reply = Reply(parse_body(entry.response), value=entry.value)
+            if not _is_answer(task, reply):
+                continue
         if entry.max_tokens == limit or (reply.body and task.holds_under(reply, entry.max_tokens, limit)):
             return reply
     return None
+
+
+def _is_answer(task: Task, reply: Reply) -> bool:
+    """Checkpoints of release 0.1 may hold replies that are malformed or have no answer."""
+    try:
+        task.route.validate(reply.body or {})
+    except RetryableError:
+        return False
+    return task.is_answer(reply)
 
 
 @dataclass(frozen=True)
@@ -101,13 +111,26 @@ class Checkpoint:
         pq.write_table(table, data, compression="zstd", write_statistics=False, write_page_checksum=True)
         storage.write(f"{self._folder(number)}/{uuid.uuid4().hex}.parquet", data.getvalue().to_pybytes())
 
+    def remove(self, attempts: Iterable[str]) -> None:
+        """Removes these launches' answers. Other jobs may share the folder."""
+        for attempt in attempts:
+            storage.remove_folder(f"{self.answers}/{attempt}")
+        if storage.is_local(self.root):
+            with suppress(OSError):
+                os.rmdir(self.answers)  # Only if it is empty.
+
     def _folder(self, number: int) -> str:
         return f"{self.answers}/{self.attempt}/{number}"
 
 
 def read_file(path: str) -> list[CheckpointEntry]:
     """A file's entries. A damaged file has none, so its requests are sent again."""
-    data = storage.read(path)
+    try:
+        data = storage.read(path)
+    except Exception:  # Each file system has errors of its own.
+        if storage.exists(path):
+            raise
+        return []  # The job that wrote it has succeeded since it was listed.
     try:
         table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(use_threads=False)
         names = [*_TYPES, *({"value"} & set(table.column_names))]
@@ -115,44 +138,6 @@ def read_file(path: str) -> list[CheckpointEntry]:
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
         progress.warn(f"Skipped the damaged checkpoint file {path} ({str(error).strip()})")
         return []
-
-
-class CheckpointWriter:
-    """Queues entries, and every few seconds writes a file for each range that has some."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._queued: dict[tuple[int, Task], list[CheckpointEntry]] = defaultdict(list)
-        self._arrived: deque[tuple[int, Task, RequestId, Reply]] = deque()
-        self._write_lock = threading.Lock()
-        self._closed = threading.Event()
-        threading.Thread(target=self._keep_flushing, daemon=True).start()
-
-    def add(self, number: int, task: Task, request: RequestId, reply: Reply) -> None:
-        """Does next to nothing, since it runs on the loop that all requests share."""
-        self._arrived.append((number, task, request, reply))
-
-    def close(self) -> None:
-        """Makes all that is queued durable."""
-        self._closed.set()
-        self._flush()
-
-    def _flush(self) -> None:
-        with self._write_lock:
-            for _ in range(len(self._arrived)):
-                number, task, request, reply = self._arrived.popleft()
-                if entry := to_entry(task, request, reply):
-                    self._queued[number, task].append(entry)
-            for number, task in list(self._queued):
-                self._checkpoint.write(number, self._queued[number, task], task.value_type)
-                del self._queued[number, task]
-
-    def _keep_flushing(self) -> None:
-        while not self._closed.wait(FLUSH_SECS):
-            try:
-                self._flush()
-            except Exception as error:  # `close` raises, if the trouble lasts.
-                progress.warn(f"Could not write to the checkpoint, and will try again ({error})")
 
 
 def _parquet_files(folder: str) -> list[str]:

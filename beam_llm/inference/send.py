@@ -72,8 +72,9 @@ def close_with_pipeline(pipeline: beam.Pipeline, spec: EngineSpec) -> None:
 
     Outside `with Pipeline()`, the engine ends with the process.
     """
+    release = engine_for(spec).acquire()
     if exit_stack := beam_internals.exit_stack(pipeline):
-        exit_stack.callback(engine_for(spec).acquire())
+        exit_stack.callback(release)
 
 
 def _to_chunk(parts: list[Packed]) -> Chunk:

@@ -14,7 +14,8 @@ from beam_llm.core.progress import Monitor
 from beam_llm.core.response import sum_tokens
 from beam_llm.engine.client import engine_for
 from beam_llm.engine.wire import Reply
-from beam_llm.inference.checkpoint import Checkpoint, CheckpointEntry, CheckpointWriter
+from beam_llm.inference.checkpoint import Checkpoint, CheckpointEntry
+from beam_llm.inference.checkpoint_writer import CheckpointWriter
 from beam_llm.inference.deduplicate import Deduplicator, PendingBlock, PendingRequest, Slot
 from beam_llm.inference.workload import EncodedBlock, Workload
 
@@ -61,7 +62,7 @@ class Sender:
     def __init__(self, workload: Workload, checkpoint: Checkpoint | None, monitor: Monitor) -> None:
         self._workload, self._checkpoint, self._monitor = workload, checkpoint, monitor
         self._engine = engine_for(workload.tasks[0].engine)
-        self._writer = CheckpointWriter(checkpoint) if checkpoint else None
+        self._writer = CheckpointWriter(checkpoint, self._engine) if checkpoint else None
         self._pending: list[_PendingChunk] = []
         self._arrived: deque[PendingRequest] = deque()
         self._is_checked = False
@@ -130,6 +131,8 @@ class Sender:
         while True:
             self._publish_progress()
             self._monitor.raise_if_cancelled()
+            if self._writer:
+                self._writer.raise_if_failed()
             for chunk in [chunk for chunk in self._pending if all(map(_has_succeeded, chunk.awaited))]:
                 self._pending.remove(chunk)
                 self._monitor.add({"rows_settled": chunk.rows_unsent})

@@ -10,7 +10,7 @@ from beam_llm.connectors.base import Sink, Staged, Write
 from beam_llm.core import progress, storage
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, JobError
 from beam_llm.inference.checkpoint import Checkpoint
-from beam_llm.job.resume import RunRecord
+from beam_llm.job.resume import RunRecord, forget_run
 from beam_llm.job.tally import Tally
 
 
@@ -33,37 +33,53 @@ class CommitContext:
     facts: dict[str, Any]
     """The part of the report that is known at launch."""
     monitor: progress.Monitor
+    settings: str
+    """A digest of what shapes the output besides the input and the requests."""
+    trial_marker: str | None
+    is_awaited: bool
+    """If so, the run's record stays until whoever waits has seen the job succeed."""
 
 
-def finish(context: CommitContext, rows_read: int, tally: Tally, staged: Sequence[Staged]) -> None:
+def finish(context: CommitContext, tally: Tally, staged: Sequence[Staged]) -> None:
     with context.monitor.commit_lock():
         context.monitor.raise_if_cancelled()
         context.monitor.set_status("Committing")
         try:
-            _gate(context, rows_read, tally, sum(part.rows for part in staged))
+            _gate(context, tally, sum(part.rows for part in staged))
         except BeamLLMError as error:
             fail(context, error, tally.summary())
             raise
+        record = dataclasses.replace(context.record, input_digest=str(tally.content_read))
+        record.save()
         context.sink.commit(staged, context.write)
-        _conclude(context, tally)
+        _conclude(context, record, tally)
 
 
 def finish_committed(context: CommitContext) -> None:
     """Ends a run whose commit an earlier launch made."""
     with context.monitor.commit_lock():
         note = f'run "{context.write.token}" had already committed, so nothing was read or written'
-        _conclude(context, Tally(notes={note}))
+        _conclude(context, context.record, Tally(notes={note}))
 
 
-def _conclude(context: CommitContext, tally: Tally) -> None:
-    for attempt in context.record.attempts:
+def _conclude(context: CommitContext, record: RunRecord, tally: Tally) -> None:
+    """In this order, a rerun after a crash at any point neither adds rows nor pays for them again."""
+    _clean_up(_note_commit, context, record)
+    for attempt in record.attempts:
         _clean_up(context.sink.clean_up, dataclasses.replace(context.write, attempt=attempt))
+    if not context.keeps_checkpoint:
+        _clean_up(context.checkpoint.remove, record.attempts)
     write_report(context, "DONE", tally.summary())
-    # Once the record is gone, the same command is a new run.
-    if context.keeps_checkpoint:
-        storage.remove_file(context.record.path)
-    else:
-        storage.remove_folder(context.checkpoint.root)
+    if not context.is_awaited:
+        forget_run(record.path, context.write.token)
+
+
+def _note_commit(context: CommitContext, record: RunRecord) -> None:
+    version = context.sink.version()
+    committed = {"token": context.write.token, "settings": context.settings, "output": version}
+    dataclasses.replace(record, committed=committed).save()
+    if context.trial_marker and not context.is_committed:
+        storage.write(context.trial_marker, version.encode())
 
 
 def fail(context: CommitContext, error: BaseException | None, summary: dict[str, Any] | None = None) -> None:
@@ -98,11 +114,17 @@ def overwrite_refused(sink: Sink, new: str) -> ConfigurationError:
     )
 
 
-def _gate(context: CommitContext, rows_read: int, tally: Tally, rows_staged: int) -> None:
+def _gate(context: CommitContext, tally: Tally, rows_staged: int) -> None:
+    rows_read = tally.ids_read.rows
     if rows_staged != rows_read:
         raise JobError(
             f"{rows_read:,} rows were read but {rows_staged:,} were staged, so nothing was committed. "
             "The runner lost or repeated rows. Run the job again: finished answers are kept."
+        )
+    if tally.ids_answered != tally.ids_read:
+        raise JobError(
+            f"{rows_read:,} rows were staged, but not the ones that were read, so nothing was committed. "
+            "The runner lost some rows and repeated others. Run the job again: finished answers are kept."
         )
     if tally.too_many_errors(context.max_error_rate):
         code, _ = tally.errors.most_common(1)[0]
@@ -115,9 +137,9 @@ def _gate(context: CommitContext, rows_read: int, tally: Tally, rows_staged: int
         raise overwrite_refused(context.sink, "none, because the input is empty")
 
 
-def _clean_up(action: Callable[[Any], None], argument: Any) -> None:
+def _clean_up(action: Callable[..., None], *arguments: Any) -> None:
     """Clean-up errors only warn."""
     try:
-        action(argument)
+        action(*arguments)
     except Exception as error:
-        progress.warn(f"Could not remove staged files ({error})")
+        progress.warn(f"Could not clean up after the job ({error})")

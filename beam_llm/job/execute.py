@@ -41,13 +41,13 @@ def execute(submission: "Submission", folder: Path) -> None:
         except BaseException as error:
             _LOGGER.info("The pipeline failed", exc_info=True)
             failures.append(error)
+        release_engine()  # It may have started only after a cancellation.
 
     with ExitStack() as stack:
         stack.enter_context(_logging_to(folder / "log"))
         stack.enter_context(fewer_collections())
         stack.callback(context.monitor.close)
         (folder / SPILL_FOLDER).mkdir()
-        stack.callback(shutil.rmtree, folder / SPILL_FOLDER, ignore_errors=True)
         release_engine = engine_for(submission.job.workload.tasks[0].engine).acquire()
         (runner := threading.Thread(target=run, daemon=True)).start()
         while runner.is_alive() and not (folder / CANCEL_FILE).exists():
@@ -55,6 +55,9 @@ def execute(submission: "Submission", folder: Path) -> None:
         is_cancelled = (folder / CANCEL_FILE).exists()
         release_engine()
         runner.join(_UNWIND_SECS)
+        shutil.rmtree(
+            folder / SPILL_FOLDER, ignore_errors=True
+        )  # On a full disk, this makes room for the report.
         with context.monitor.commit_lock():
             if not (folder / "report.json").exists():
                 fail(context, None if is_cancelled else original_error(failures[0]))
@@ -133,4 +136,7 @@ def fewer_collections() -> Iterator[None]:
         yield
     finally:
         with _gc_lock:  # Jobs may overlap, so the last to end restores what the first found.
+            if not gc.get_freeze_count():  # Moves all to the oldest generation without walking it.
+                gc.freeze()
+                gc.unfreeze()
             gc.set_threshold(*_gc_thresholds.pop())

@@ -6,6 +6,7 @@ from typing import Any
 
 from beam_llm.core.errors import ConfigurationError, JobError
 from beam_llm.core.progress import Progress
+from beam_llm.job.resume import forget_run
 
 ENDED = frozenset({"DONE", "FAILED", "CANCELLED"})
 
@@ -47,7 +48,7 @@ class InferenceRun(abc.ABC):
 
     @abc.abstractmethod
     def report(self) -> dict[str, Any]:
-        """The report of a job that has ended, however it ended."""
+        """How the job ended. Until it has, there is little but the status."""
 
     def is_complete(self) -> bool:
         return self.status in ENDED
@@ -58,6 +59,8 @@ class InferenceRun(abc.ABC):
             self._pause(polling_interval or self._polling_interval)
         report = self.report()
         if report["status"] == "DONE":
+            if "run_record" in report:  # Now that its success has been seen, the same job is a new run.
+                forget_run(report["run_record"], report["run_id"])
             return report
         kind = ConfigurationError if report.get("error_kind") == "configuration" else JobError
         raise kind(report.get("error") or f"The job was {report['status'].lower()}.")

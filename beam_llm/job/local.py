@@ -13,8 +13,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -24,11 +24,13 @@ from beam_llm.core.locks import is_locked
 from beam_llm.core.paths import cache_home
 from beam_llm.job.execute import SPILL_FOLDER, execute, fewer_collections
 from beam_llm.job.handle import InferenceRun
+from beam_llm.job.resume import trash_folder
 from beam_llm.job.spec import JobSpec
 
 PREFIX = "local-"
 _KEPT_SECS = 14 * 24 * 3600
 _CANCEL_SECS = 60
+_FULL_DISK_BYTES = 1 << 16
 # The child imports what this process would, and not whatever lies in the working folder.
 _MAIN = "import sys; sys.path[:] = sys.argv[2:]; from beam_llm.job.execute import main; main(sys.argv[1])"
 
@@ -38,9 +40,10 @@ def launch_local(spec: JobSpec, beam_options: Mapping[str, Any], detach: bool) -
     """Unless it is detached, the job ends with this process."""
     _forget_old_runs()
     run = LocalRun(f"{PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
-    run.folder.mkdir(mode=0o700, parents=True)
-    (run.folder / "log").touch()
-    fcntl.flock(alive := (run.folder / "alive").open("a"), fcntl.LOCK_EX)
+    with _explaining_disk_errors():
+        run.folder.mkdir(mode=0o700, parents=True)
+        fcntl.flock(alive := (run.folder / "alive").open("a"), fcntl.LOCK_EX)
+        (run.folder / "log").touch()
     try:
         # Beam's worker processes can only be ended together with the process that started them.
         if detach or beam_options.get("direct_running_mode") == "multi_processing":
@@ -70,6 +73,7 @@ class LocalRun(InferenceRun):
         self._launch: dict[str, Any] = {}
         self._process: subprocess.Popen[bytes] | None = None
         self._thread: threading.Thread | None = None
+        self._error: OSError | None = None
 
     @classmethod
     def attach(cls, job_id: str) -> Self:
@@ -99,8 +103,13 @@ class LocalRun(InferenceRun):
         return progress.read(self.folder)
 
     def report(self) -> dict[str, Any]:
+        if is_locked(self.folder / "alive"):
+            return {"status": "RUNNING", "job_id": self.job_id}
         with suppress(FileNotFoundError):
             return {**json.loads((self.folder / "report.json").read_text()), "job_id": self.job_id}
+        if self._error or shutil.disk_usage(self.folder).free < _FULL_DISK_BYTES:
+            error = _disk_message(self._error or "the disk is full")
+            return {"status": "FAILED", "error": error, "job_id": self.job_id}
         tail = "\n".join((self.folder / "log").read_text(errors="replace").splitlines()[-10:])
         error = "The job's process was killed, perhaps for want of memory. Run it again to resume."
         # A job in its caller's process ends with that, which counts as a cancellation.
@@ -141,7 +150,10 @@ class LocalRun(InferenceRun):
     def _start(self, submission: Any, alive: IO[str], detach: bool) -> None:
         def run() -> None:
             with alive:
-                execute(submission, self.folder)
+                try:
+                    execute(submission, self.folder)
+                except OSError as error:  # Not even the report could be written.
+                    self._error = error
 
         self.config = submission.config
         self._launch = {
@@ -150,7 +162,8 @@ class LocalRun(InferenceRun):
             "server_key": submission.job.workload.tasks[0].engine.server_key,
             "config": self.config,
         }
-        storage.write(str(self.folder / "launch.json"), json.dumps(self._launch).encode())
+        with _explaining_disk_errors():
+            storage.write(str(self.folder / "launch.json"), json.dumps(self._launch).encode())
         if self._process is None:
             self._thread = threading.Thread(target=run, daemon=True)
             self._thread.start()
@@ -174,11 +187,28 @@ class LocalRun(InferenceRun):
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
+def _disk_message(cause: object) -> str:
+    return (
+        f"cannot write in {_runs()} ({cause}). Free some space on that disk, or set BEAM_LLM_HOME to a "
+        "folder on another, and run the job again."
+    )
+
+
+@contextmanager
+def _explaining_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigurationError(_disk_message(error)) from None
+
+
 def _runs() -> Path:
     return cache_home() / "runs"
 
 
 def _forget_old_runs() -> None:
+    for folder in trash_folder().glob("*"):
+        shutil.rmtree(folder, ignore_errors=True)
     for log in _runs().glob(f"{PREFIX}*/log"):
         with suppress(OSError):
             if not is_locked(log.with_name("alive")):

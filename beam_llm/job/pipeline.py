@@ -43,7 +43,7 @@ class BatchJob:
             pipeline
             | "Read" >> self.source.read(self.limit, parallel=self.threads != 1)
             | "Encode"
-            >> beam.ParDo(_Encode(validator, context.monitor)).with_outputs("counts", main="blocks")
+            >> beam.ParDo(_Encode(validator, context.monitor)).with_outputs("tallies", main="blocks")
         )
         answered = (
             encoded.blocks
@@ -56,7 +56,7 @@ class BatchJob:
         # Staged rows are durable but invisible. One step checks that all are there, and commits them.
         staged = answered.blocks | "Stage" >> context.sink.stage(context.write)
         _ = once | "Commit" >> beam.Map(
-            _commit, context, AsIter(encoded.counts), AsIter(answered.tallies), AsIter(staged)
+            _commit, context, AsIter(encoded.tallies), AsIter(answered.tallies), AsIter(staged)
         )
 
 
@@ -67,17 +67,18 @@ class _Encode(beam.DoFn):
         self._validator, self._monitor = validator, monitor
 
     def start_bundle(self) -> None:
-        self._count = 0
+        self._tally = Tally()
 
     def process(self, block: Any) -> Iterator[Any]:
         self._monitor.raise_if_cancelled()
-        self._count += len(block)
         self._monitor.add(counts := {"rows_read": len(block)})
         progress.count(counts)
-        yield self._validator.workload.encode(self._validator.validate_input(block))
+        block, workload = self._validator.validate_input(block), self._validator.workload
+        self._tally.add_input(block, workload)
+        yield workload.encode(block)
 
     def finish_bundle(self) -> Iterator[Any]:
-        yield TaggedOutput("counts", GlobalWindows.windowed_value(self._count))
+        yield TaggedOutput("tallies", GlobalWindows.windowed_value(self._tally))
 
 
 @beam.typehints.with_output_types(Block)
@@ -90,7 +91,7 @@ class _Validate(beam.DoFn):
 
     def process(self, answered: Any) -> Iterator[Any]:
         block = self._validator.validate_output(answered.rows)
-        self._tally.add(replace(answered, rows=block), self._validator.answer_columns)
+        self._tally.add_output(replace(answered, rows=block), self._validator.answer_columns)
         yield block
 
     def finish_bundle(self) -> Iterator[Any]:
@@ -98,9 +99,9 @@ class _Validate(beam.DoFn):
 
 
 def _commit(
-    _: bytes, context: CommitContext, counts: Iterable[Any], tallies: Iterable[Any], staged: Iterable[Any]
+    _: bytes, context: CommitContext, read: Iterable[Any], answered: Iterable[Any], staged: Iterable[Any]
 ) -> None:
     total = Tally()
-    for tally in tallies:
+    for tally in (*read, *answered):
         total.merge(tally)
-    finish(context, sum(counts), total, list(staged))
+    finish(context, total, list(staged))

@@ -1,5 +1,6 @@
 """A batch job's launch checks. They come before the pipeline starts, and so before a GPU is paid for."""
 
+import dataclasses
 import os
 import time
 import uuid
@@ -10,6 +11,7 @@ from beam_llm.connectors.base import Sink, Source, Write
 from beam_llm.connectors.locations import Cloud, open_sink, open_source
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.hashing import content_hash
 from beam_llm.core.progress import monitor_for
 from beam_llm.engine.locate import find_vllm
 from beam_llm.inference.checkpoint import Checkpoint
@@ -18,8 +20,11 @@ from beam_llm.inference.workload import Workload
 from beam_llm.job.commit import CommitContext, overwrite_refused
 from beam_llm.job.execute import SPILL_FOLDER
 from beam_llm.job.pipeline import BatchJob
-from beam_llm.job.resume import RunRecord, default_checkpoint
+from beam_llm.job.resume import RunRecord, default_checkpoint, trial_marker
 from beam_llm.job.spec import JobSpec
+from beam_llm.job.tally import RowSum, content_sum
+from beam_llm.job.validate import SinkValidator
+from beam_llm.tasks.formatters import load_formatter
 
 # One thread keeps the engine busy. More are only for waiting on remote storage.
 _THREADS_FOR_REMOTE_STORAGE = 8
@@ -64,20 +69,33 @@ def prepare_batch(
     root = checkpoint_root(spec, beam_options, source, sink)
     # Another prompt or model is another run, even with one checkpoint and one output.
     request = (engine.answer_key, *(task.identity for task in workload.tasks), spec.output_column, spec.limit)
-    record = RunRecord.find(root, attempt, source.identity(), sink.identity(), spec.table_operation, *request)
-    # An overwrite can be repeated, and must be if the input has changed since.
-    token = spec.run_id or (record.token if spec.table_operation == "append" else attempt)
+    record = RunRecord.find(root, source.identity(), sink.identity(), spec.table_operation, *request)
     write = Write(
-        workload.output_schema(source.schema), spec.table_operation, token, attempt, spec.partition_by
+        workload.output_schema(source.schema), spec.table_operation, attempt, attempt, spec.partition_by
     )
     sink.check(write)
-    is_committed = (bool(spec.run_id) or len(record.attempts) > 1) and sink.is_committed(write)
+    validator = SinkValidator(sink, write, workload)
+    record = record.resume(attempt, source.version(), lambda: _read_digest(source, spec.limit, validator))
+    settings = _settings(spec, write)
+    token, is_committed = _find_token(spec, record, sink, write, settings)
+    write = dataclasses.replace(write, token=token)
+
+    marker = trial_marker(beam_options.get("temp_location"), sink.identity())
     guards_rows = not (is_committed or spec.given("table_operation")) and sink.has_rows()
-    if guards_rows and spec.limit:
+    if (
+        guards_rows
+        and spec.limit
+        and not (storage.exists(marker) and storage.read(marker).decode() == sink.version())
+    ):
         raise overwrite_refused(sink, f"only {spec.limit} rows, because of limit")
     if spec.report:
         _check_report(storage.absolute(spec.report), source, sink)
-    record.save()
+    try:
+        record.save()
+    except Exception as error:  # Each file system has errors of its own.
+        raise ConfigurationError(
+            f"cannot write the checkpoint {record.path} ({error}). Choose another checkpoint_path."
+        ) from None
 
     facts = {
         "model_name": spec.model_name,
@@ -87,6 +105,7 @@ def prepare_batch(
         "table_operation": spec.table_operation,
         "run_id": token,
         "checkpoint_path": root,
+        "run_record": record.path,
         "started": started,
     }
     context = CommitContext(
@@ -101,12 +120,43 @@ def prepare_batch(
         (own_report, *([storage.absolute(spec.report)] if spec.report else [])),
         facts,
         monitor_for(local_folder),
+        settings,
+        trial_marker=marker if spec.limit and spec.table_operation == "overwrite" else None,
+        is_awaited=bool(spec.wait),
     )
     if local_folder is None:
         return BatchJob(source, spec.limit, workload, context, Packer(), threads=None)
     is_remote = not all(map(os.path.isabs, (*source.places(), root)))
     threads = beam_options.get("direct_num_workers", _THREADS_FOR_REMOTE_STORAGE if is_remote else 1)
     return BatchJob(source, spec.limit, workload, context, Packer(f"{local_folder}/{SPILL_FOLDER}"), threads)
+
+
+def _find_token(
+    spec: JobSpec, record: RunRecord, sink: Sink, write: Write, settings: str
+) -> tuple[str, bool]:
+    """The token of this run's commit, and whether an earlier launch has made that commit."""
+    if spec.run_id or spec.table_operation == "append":
+        token = spec.run_id or record.token
+        may_have = bool(spec.run_id) or len(record.attempts) > 1
+        return token, may_have and sink.is_committed(dataclasses.replace(write, token=token))
+    # An overwrite is repeated, unless the output is still what this very job made it.
+    made = record.committed
+    if made and made["settings"] == settings and made["output"] == sink.version():
+        return made["token"], True
+    return write.attempt, False
+
+
+def _settings(spec: JobSpec, write: Write) -> str:
+    """What shapes the output besides the input and the requests."""
+    formatter = spec.output_formatter and load_formatter(spec.output_formatter).identity
+    return content_hash(
+        {"schema": str(list(write.schema))}, formatter, spec.pk_column, spec.partition_by, spec.max_error_rate
+    )
+
+
+def _read_digest(source: Source, limit: int | None, validator: SinkValidator) -> str:
+    blocks = map(validator.validate_input, source.blocks(limit))
+    return str(sum((content_sum(block, validator.workload) for block in blocks), RowSum()))
 
 
 def _check_report(path: str, source: Source, sink: Sink) -> None:

@@ -57,7 +57,7 @@ class BeamRun(InferenceRun):
 
     @property
     def status(self) -> str:
-        return "RUNNING" if self._state is None else str(self.report()["status"])
+        return str(self.report()["status"])
 
     def cancel(self) -> None:
         if self._state is None:
@@ -74,9 +74,11 @@ class BeamRun(InferenceRun):
         return progress_of(counters)
 
     def report(self) -> dict[str, Any]:
+        known = {"model_name": self.model_name, "output_table": self.output_table, "job_id": self.job_id}
+        if self._state is None:
+            return {"status": "RUNNING", **known}
         if self._report_path and storage.exists(self._report_path):
             return {**json.loads(storage.read(self._report_path)), "job_id": self.job_id}
-        known = {"model_name": self.model_name, "output_table": self.output_table, "job_id": self.job_id}
         if self._state == "CANCELLED":
             return {"status": "CANCELLED", **known}
         if self._state in ("DONE", "DRAINED") and not self._error:

@@ -64,6 +64,7 @@ def parse_job(options: dict[str, Any], pipeline_options: Any) -> tuple[JobSpec, 
 
 def launch(spec: JobSpec, beam_options: dict[str, Any], *, detach: bool) -> InferenceRun:
     """Checks the job and starts it. A local one ends with this process unless it is detached."""
+    spec = spec.model_copy(update={"wait": not detach})
     # Each runner's module is imported only when it is used, since they are slow to load.
     if spec.template:
         from beam_llm.job.template import launch_template

@@ -17,6 +17,7 @@ from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.row import Row
 from beam_llm.engine.locate import find_vllm
+from beam_llm.inference.send import close_with_pipeline
 from beam_llm.inference.stream import AnswerStream
 from beam_llm.inference.workload import Workload
 from beam_llm.job.spec import JobSpec
@@ -39,6 +40,7 @@ class StreamJob:
     write: Write
 
     def build(self, pipeline: beam.Pipeline) -> None:
+        close_with_pipeline(pipeline, self.workload.tasks[0].engine)
         validator = SinkValidator(self.sink, self.write, self.workload)
         refusals = (
             pipeline

@@ -1,27 +1,64 @@
 """The counts behind a job's report and its error gate."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
+from beam_llm.core.block import Block
+from beam_llm.core.hashing import content_hash
 from beam_llm.core.response import TOKEN_COUNTS
 from beam_llm.inference.sender import Answered
+from beam_llm.inference.workload import Workload
 
 _FEW_ERRORS = 10
 _FEW_ERRORS_SHARE = 0.05
 
 
+@dataclass(frozen=True)
+class RowSum:
+    """A count of rows, and a digest of their hashes that does not depend on their order."""
+
+    rows: int = 0
+    digest: int = 0
+
+    @classmethod
+    def of(cls, hashes: Sequence[Any]) -> Self:
+        return cls(len(hashes), sum(map(int, hashes, itertools.repeat(16))) % 2**128)
+
+    def __add__(self, other: "RowSum") -> "RowSum":
+        return RowSum(self.rows + other.rows, (self.digest + other.digest) % 2**128)
+
+    def __str__(self) -> str:
+        return f"{self.rows}-{self.digest:x}"
+
+
+def content_sum(block: Block, workload: Workload) -> RowSum:
+    """Of the rows' whole content, which is what their ids hash unless they have keys."""
+    return RowSum.of(
+        list(map(content_hash, block.values())) if workload.pk_columns else workload.identify(block).ids
+    )
+
+
 @dataclass
 class Tally:
+    content_read: RowSum = field(default_factory=RowSum)
+    ids_read: RowSum = field(default_factory=RowSum)
+    ids_answered: RowSum = field(default_factory=RowSum)
     counts: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
 
-    def add(self, answered: Answered, answer_columns: Sequence[str]) -> None:
+    def add_input(self, block: Block, workload: Workload) -> None:
+        self.content_read += content_sum(block, workload)
+        self.ids_read += RowSum.of(workload.identify(block).ids)
+
+    def add_output(self, answered: Answered, answer_columns: Sequence[str]) -> None:
         rows = answered.rows
         self.counts.update(answered.counts, rows=len(rows))
+        self.ids_answered += RowSum.of(rows.ids)
         self.notes.update(answered.notes)
         for error in filter(None, rows.errors):
             self.errors[error.code] += 1
@@ -32,6 +69,9 @@ class Tally:
         )
 
     def merge(self, other: "Tally") -> None:
+        self.content_read += other.content_read
+        self.ids_read += other.ids_read
+        self.ids_answered += other.ids_answered
         self.counts.update(other.counts)
         self.errors.update(other.errors)
         self.examples = other.examples | self.examples

@@ -16,8 +16,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, EngineError
 from beam_llm.core.options import ModelOptions
 from beam_llm.core.paths import cache_home
@@ -59,6 +57,8 @@ def fetch_model(
     deadline = time.monotonic() + options.download_timeout_secs
     try:
         if not entry.is_published():
+            from filelock import FileLock  # Slow to load, and only a download needs it.
+
             entry.home.mkdir(parents=True, exist_ok=True)
             with FileLock(entry.folder.with_suffix(".lock"), timeout=options.download_timeout_secs):
                 if not entry.is_published():

@@ -16,7 +16,7 @@ from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManage
 import beam_llm
 from beam_llm.connectors.files import FileSink
 from beam_llm.engine import hardware
-from beam_llm.inference.checkpoint import FLUSH_SECS
+from beam_llm.inference.checkpoint_writer import FLUSH_SECS
 from beam_llm.job.local import LocalRun
 from tests.support.engines import close_engines, is_running, wait_until
 from tests.support.jobs import codes, read_delta, read_jsonl, run_job, start_command, write_jsonl

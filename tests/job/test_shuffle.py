@@ -1,4 +1,4 @@
-"""Tables of many ranges and chunks. Their limits are lowered, so that a few hundred rows make such a table."""
+"""Tables of many ranges and chunks. Limits are lowered, so that a few hundred rows make one."""
 
 import itertools
 import random

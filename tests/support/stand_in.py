@@ -62,7 +62,8 @@ class StandIn:
         self._record = record
         self._in_flight = 0
         self._tries = Counter()
-        self._hung = False
+        self._hung = self.is_prefilling = False
+        self._cache_usage = 0.0
 
     @property
     def prompts(self):
@@ -109,6 +110,9 @@ class StandIn:
     async def _metrics(self, request):
         cache = f'vllm:cache_config_info{{kv_cache_size_tokens="{self.cache_tokens}"}} 1.0\n'
         tokens = f'vllm:generation_tokens_total{{engine="0"}} {self.answered}.0\n'
+        if self.is_prefilling:
+            self._cache_usage += 0.001
+            tokens += f'vllm:kv_cache_usage_perc{{engine="0"}} {self._cache_usage}\n'
         return web.Response(text=tokens + (cache if self.cache_tokens else ""))
 
     async def _models(self, request):
@@ -253,6 +257,7 @@ def main():
     server = StandIn(arguments.served_model_name, record=False)
     server.delay = arguments.delay
     server.on_crash = lambda: os._exit(1)
+    server.is_prefilling = arguments.fault == "long-prefill"
 
     def midway(body, request):
         if server.answered >= 5 and (starts == 1 or arguments.fault == "crash-always"):

@@ -74,6 +74,11 @@ class BigQuerySink(Sink):
                 pass
             storage.remove(probe)
 
+    def version(self) -> str:
+        with explained(f"read {self.name}"), self._client() as client:
+            table = self._existing(client)
+        return "" if table is None else f"{table.created} {table.modified} {table.num_rows}"
+
     def has_rows(self) -> bool:
         with explained(f"read {self.name}"), self._client() as client:
             table = self._existing(client)

@@ -53,6 +53,10 @@ class DeltaSink(Sink):
                     pass
                 storage.remove(probe)
 
+    def version(self) -> str:
+        table = open_table(self.root)
+        return "" if table is None else f"{table.metadata().id} {table.version()}"
+
     def has_rows(self) -> bool:
         table = open_table(self.root)
         return table is not None and bool(table.file_uris())

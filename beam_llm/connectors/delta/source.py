@@ -55,7 +55,7 @@ class DeltaSource(Source):
             )
         fields = self._choose(arrow_schema(table), columns)
         mapped = column_mapping(table) == "name"
-        self.version = table.version()
+        self._version, self._id = table.version(), table.metadata().id
         self.schema = pa.schema(_plain(field, physical=False) for field in fields)
         self._stored = pa.schema(_plain(field, physical=mapped) for field in fields)
 
@@ -72,12 +72,15 @@ class DeltaSource(Source):
                 )
         return [schema.field(name) for name in dict.fromkeys(columns)]
 
+    def version(self) -> str:
+        return f"{self._id} {self._version}"
+
     def places(self) -> Sequence[str]:
         return [self.root]
 
     def splits(self, limit: int | None) -> Iterator[_DataFile]:
         """The files to read, oldest first, so that an append does not change what `limit` picks."""
-        table = open_table(self.root, self.version)
+        table = open_table(self.root, self._version)
         if table is None:
             raise JobError(f"{self.name} was deleted after the job started.")
         actions = pa.table(table.get_add_actions())

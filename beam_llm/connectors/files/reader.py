@@ -1,7 +1,7 @@
 """What every input format provides."""
 
 import abc
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -22,12 +22,3 @@ class Reader(abc.ABC):
     @abc.abstractmethod
     def blocks(self, piece: Any) -> Iterable[Block]:
         """Exactly as many rows as `cut` counted."""
-
-    def pieces(self, files: Sequence[File], limit: int | None) -> Iterator[Any]:
-        """Pieces that hold the first `limit` rows of the files together."""
-        for file in files:
-            if limit == 0:
-                return
-            for rows, piece in self.cut(file, limit):
-                limit = None if limit is None else limit - rows
-                yield piece

@@ -70,6 +70,9 @@ class FileSink(Sink):
             if write.operation == "append":
                 self._check_append(write)
 
+    def version(self) -> str:
+        return hashlib.sha256(ascii(self._existing()).encode()).hexdigest()
+
     def has_rows(self) -> bool:
         with storage.explained(f"read {self.name}"):
             try:

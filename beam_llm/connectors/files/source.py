@@ -1,6 +1,8 @@
 """Files as a job's input."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import contextlib
+import hashlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
@@ -74,16 +76,20 @@ class FileSource(Source):
                 )
         self.schema = self._reader.schema
 
-    def splits(self, limit: int | None) -> Iterator[Any]:
-        return self._reader.pieces(self._files, limit)
+    def version(self) -> str:
+        return hashlib.sha256(ascii(self._files).encode()).hexdigest()
 
-    def read_split(self, split: Any) -> Iterable[Block]:
-        return self._reader.blocks(split)
+    def splits(self, limit: int | None) -> Iterator[tuple[File, Any]]:
+        return _cut(self._files, self._reader, limit)
+
+    def read_split(self, split: tuple[File, Any]) -> Iterator[Block]:
+        with _unchanged(split[0]):
+            yield from self._reader.blocks(split[1])
 
     def _list_splits(self, limit: int | None) -> beam.PTransform:
         if limit is not None:  # It counts across files, so one worker goes through them in order.
             return super()._list_splits(limit)
-        cut = beam.FlatMap(self._reader.pieces, None)
+        cut = beam.FlatMap(_cut, self._reader, None)
         return "Files" >> beam.Create([[file] for file in self._files]) | "Cut" >> cut
 
     def identity(self) -> str:
@@ -91,6 +97,36 @@ class FileSource(Source):
 
     def places(self) -> Sequence[str]:
         return [storage.canonical(file.path) for file in self._files]
+
+
+def _cut(files: Sequence[File], reader: Reader, limit: int | None) -> Iterator[tuple[File, Any]]:
+    """Pieces that hold the first `limit` rows of the files together."""
+    for file in files:
+        if limit == 0:
+            return
+        with _unchanged(file):
+            for rows, piece in reader.cut(file, limit):
+                limit = None if limit is None else limit - rows
+                yield file, piece
+
+
+@contextlib.contextmanager
+def _unchanged(file: File) -> Iterator[None]:
+    """Fails unless the file, once read, is as it was at launch. That also explains a failed read."""
+
+    def check() -> None:
+        if storage.stat(file.path) != file:
+            raise ConfigurationError(
+                f"{file.path} changed while it was read, so nothing was committed. "
+                "Run the job again once the file is complete, or on a copy."
+            )
+
+    try:
+        yield
+    except Exception:
+        check()
+        raise
+    check()
 
 
 def _find(pattern: str) -> list[File]:

@@ -1,0 +1,138 @@
+"""Whichever storage call a job is stopped at, the next command leaves every row there exactly once.
+
+CHAOS_PART=i/n runs the ith of n parts of all the points. Without it, a seeded sample runs.
+"""
+
+import itertools
+import json
+import os
+import random
+import signal
+import threading
+import uuid
+
+import pytest
+
+import beam_llm
+from beam_llm.connectors.files import storage
+from tests.chaos.faults import run_with_fault
+from tests.support.engines import wait_until
+from tests.support.jobs import read_delta, read_jsonl, run_job, write_jsonl
+from tests.support.stand_in import MODEL, answer_to
+
+PART = os.environ.get("CHAOS_PART")
+OLD, CRASHED, NEW = ["old"], ["a", "b", "b"], ["b", "new"]
+OUTPUTS = {
+    "file": "{here}/out.jsonl",
+    "shards": "{here}/out-*.jsonl",
+    "file in a bucket": "{bucket}/out.jsonl",
+    "shards in a bucket": "{bucket}/out-*.jsonl",
+    "delta": "delta:{here}/out",
+    "delta in a bucket": "delta:{bucket}/out",
+    "bigquery": None,
+}
+
+
+class Scene:
+    """An output with an old row, and a job that is about to write to it."""
+
+    def __init__(self, kind, operation, server, tmp_path, gcs, bigquery):
+        name = f"t{uuid.uuid4().hex[:8]}"
+        (here := tmp_path / name).mkdir()
+        self._server, self._input, self._table = server, here / "in.jsonl", (bigquery, name)
+        self.output = (OUTPUTS[kind] or bigquery.location(name)).format(here=here, bucket=f"{gcs}/{name}")
+        cloud = {"temp_location": f"{gcs}/{name}-temp"} if "bucket" in kind or kind == "bigquery" else {}
+        self.options = {"input_source": self._input, "output_table": self.output, "model_name": MODEL}
+        self.options |= {"endpoint": server.url, "table_operation": operation}
+        self.options["pipeline_options"] = {"direct_num_workers": 1, **cloud}
+        self.run(OLD)
+        write_jsonl(self._input, CRASHED)
+
+    def run(self, prompts=None):
+        """The prompts that it paid for."""
+        if prompts:
+            write_jsonl(self._input, prompts)
+        self._server.requests.clear()
+        run_job(**self.options)
+        return self._server.prompts
+
+    def prompts(self):
+        if self.output.startswith("delta:"):
+            rows = read_delta(self.output.removeprefix("delta:"))
+        elif self.output.endswith(".jsonl"):
+            rows = [
+                json.loads(line)
+                for file in storage.match(self.output)
+                for line in storage.read(file.path).read().splitlines()
+            ]
+        else:
+            rows = self._table[0].rows(self._table[1])
+        assert all(row["model_output"] == answer_to(row["prompt"]) for row in rows)
+        return sorted(row["prompt"] for row in rows)
+
+
+@pytest.mark.timeout(0 if PART else 600)
+@pytest.mark.parametrize("operation", ["append", "overwrite"])
+@pytest.mark.parametrize("kind", OUTPUTS)
+def test_every_row_is_there_once_after_a_crash(kind, operation, server, tmp_path, home, gcs, request):
+    bigquery = request.getfixturevalue("bigquery") if kind == "bigquery" else None
+    folders, kept = (str(tmp_path), f"{home}/checkpoints"), OLD if operation == "append" else []
+
+    def scene():
+        return Scene(kind, operation, server, tmp_path, gcs, bigquery)
+
+    succeeded, calls = run_with_fault(scene().options, folders)
+    assert succeeded and calls > 10
+    cases = list(itertools.product(range(1, calls + 1), ["kill", "error"], ["same", "new"]))
+    if PART:
+        index, parts = map(int, PART.split("/"))
+        cases = cases[index - 1 :: parts]
+    else:  # The commit and the clean-up come last.
+        cases = random.Random(f"{kind} {operation}").sample(cases[len(cases) // 2 :], 1 if bigquery else 2)
+    print(f"{kind}, {operation}: {calls} storage calls, {len(cases)} cases")
+
+    for case in cases:
+        point, how, following = case
+        succeeded, _ = run_with_fault((crashed := scene()).options, folders, point, how)
+        done = sorted(kept + CRASHED)
+        had_committed = crashed.prompts() == done
+        assert had_committed or not succeeded, case
+        if following == "new":
+            crashed.run(NEW)
+            assert crashed.prompts() == sorted((done if had_committed and kept else kept) + NEW), case
+        elif not succeeded:
+            paid = crashed.run()
+            assert crashed.prompts() == done, case
+            assert not (had_committed and paid), case
+
+
+@pytest.mark.parametrize("seed", range(10) if PART else [0])
+def test_engines_that_are_killed_cost_no_row(managed, tmp_path, seed):
+    def kill_engines():
+        chance = random.Random(seed)
+        for life in range(2):
+            wait_until(lambda: len(managed.starts) > life)  # noqa: B023
+            wait_until(lambda: list(tmp_path.glob(f"answered-{200 * life + 50}")))  # noqa: B023
+            threading.Event().wait(chance.random() / 10)
+            os.kill(managed.starts[life]["pids"][0], signal.SIGKILL)
+
+    def note_progress(row, chunks):
+        text = "".join(chunk.text for chunk in chunks)
+        (tmp_path / f"answered-{len(list(tmp_path.glob('answered-*')))}").touch()
+        return text
+
+    prompts = [f"row {index}" for index in range(500)]
+    (killer := threading.Thread(target=kill_engines, daemon=True)).start()
+    options = managed.options(
+        max_in_flight=8,
+        max_new_tokens=2,
+        output_formatter=beam_llm.output_formatter(stream=True)(note_progress),
+    )
+    run_job(write_jsonl(tmp_path / "in.jsonl", prompts), tmp_path / "out.jsonl", **options)
+    killer.join()
+
+    rows = read_jsonl(tmp_path / "out.jsonl")
+    assert sorted((row["prompt"], row["model_output"]) for row in rows) == [
+        (p, "t1 t2 ") for p in sorted(prompts)
+    ]
+    assert len(managed.starts) == 3

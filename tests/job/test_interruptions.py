@@ -1,0 +1,189 @@
+"""Whatever happened to the last job, the next command does what it says."""
+
+import dataclasses
+import errno
+import os
+import threading
+
+import pytest
+
+from beam_llm import ConfigurationError, JobError, run_inference
+from beam_llm.connectors.files import FileSink
+from beam_llm.core import storage
+from beam_llm.inference import checkpoint_writer
+from beam_llm.job import commit, pipeline
+from beam_llm.job.handle import InferenceRun
+from beam_llm.job.submit import Submission
+from tests.support.engines import wait_until
+from tests.support.jobs import read_jsonl, run_job, write_jsonl
+from tests.support.stand_in import MODEL
+
+
+@pytest.fixture
+def job(server, tmp_path):
+    def run(rows=None, name="in.jsonl", **options):
+        """The prompts in the output afterwards."""
+        if rows is not None:
+            write_jsonl(tmp_path / name, rows)
+        server.requests.clear()
+        run.report = run_job(tmp_path / name, tmp_path / "out.jsonl", endpoint=server.url, **options)
+        return sorted(row["prompt"] for row in read_jsonl(tmp_path / "out.jsonl"))
+
+    return run
+
+
+@pytest.fixture
+def die_after_commit(job, monkeypatch):
+    def run(rows, **options):
+        with monkeypatch.context() as patch, pytest.raises(JobError, match="ZeroDivisionError"):
+            patch.setattr(commit, "_conclude", lambda *_: 1 / 0)
+            job(rows, **options)
+
+    return run
+
+
+def failing_writes(monkeypatch, is_full):
+    write = storage.write
+
+    def write_unless_full(path, *arguments, **more):
+        if is_full(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(path, *arguments, **more)
+
+    monkeypatch.setattr(storage, "write", write_unless_full)
+
+
+@pytest.mark.parametrize("key", [None, "id"])
+def test_a_token_belongs_to_the_inputs_content(job, die_after_commit, key):
+    options = {"table_operation": "append", "pk_column": key}
+    die_after_commit([{"id": 1, "prompt": "a"}], **options)
+    assert job([{"id": 1, "prompt": "b"}], **options) == ["a", "b"], "new rows in the same file"
+
+    die_after_commit([{"id": 1, "prompt": "c"}], **options)
+    assert job([{"id": 1, "prompt": "c"}], **options) == ["a", "b", "c"], "the same rows, written again"
+
+
+@pytest.mark.parametrize("operation", ["append", "overwrite"])
+def test_a_caller_who_never_saw_the_success_adds_and_pays_nothing(job, server, monkeypatch, operation):
+    def interrupted(run):
+        wait_until(run.is_complete)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(InferenceRun, "get_result", interrupted)
+        job(["a"], table_operation=operation)
+
+    assert (job(table_operation=operation), server.requests) == (["a"], [])
+    assert job(table_operation="append") == ["a", "a"]
+
+
+def test_an_unseen_overwrite_is_repeated_once_the_output_or_the_formatter_differs(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("beam_llm.job.handle.forget_run", lambda *_: None)
+    job(["a"])
+    write_jsonl(tmp_path / "out.jsonl", ["someone else's"])
+
+    assert job() == ["a"]
+    job(output_formatter=lambda row, response: "formatted")
+    assert read_jsonl(tmp_path / "out.jsonl")[0]["model_output"] == "formatted"
+
+
+@pytest.mark.parametrize("change", [lambda path: write_jsonl(path, ["a"]), os.remove])
+def test_an_input_that_changes_after_the_launch_fails_the_job(job, tmp_path, monkeypatch, change):
+    job(["old"])
+    submit = Submission.submit
+    monkeypatch.setattr(Submission, "submit", lambda self: (change(tmp_path / "in.jsonl"), submit(self)))
+
+    with pytest.raises(ConfigurationError, match="changed while it was read"):
+        job(["a", "b"])
+    assert [row["prompt"] for row in read_jsonl(tmp_path / "out.jsonl")] == ["old"]
+
+
+def test_one_jobs_success_leaves_anothers_answers(job, server, monkeypatch, home):
+    with monkeypatch.context() as patch, pytest.raises(JobError):
+        patch.setattr(FileSink, "commit", lambda *_: 1 / 0)
+        job(["a"], system_prompt="One")
+    job(system_prompt="Two")
+    job(system_prompt="One")
+
+    assert (server.requests, list(home.glob("checkpoints/*"))) == ([], [])
+
+
+def test_one_row_lost_and_another_repeated_fails_the_job(job, monkeypatch, tmp_path):
+    class Swapping(pipeline.Send):
+        def _emit(self, blocks):
+            return super()._emit(dataclasses.replace(each, rows=each.rows.take([0, 0])) for each in blocks)
+
+    monkeypatch.setattr(pipeline, "Send", Swapping)
+    with pytest.raises(JobError, match="not the ones that were read"):
+        job(["a", "b"])
+    assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_a_trial_replaces_a_trials_output_and_no_other(job):
+    job(["a", "b", "c"], limit=1)
+    assert job(limit=2, system_prompt="Again") == ["a", "b"]
+
+    job()
+    with pytest.raises(ConfigurationError, match="table_operation"):
+        job(limit=1)
+
+
+def test_nothing_is_sent_while_answers_cannot_be_saved(job, server, monkeypatch, caplog):
+    monkeypatch.setattr(checkpoint_writer, "FLUSH_SECS", 0.05)
+    server.delay, sent_at_each_try = 0.01, []
+
+    def is_full(path):
+        if path.endswith(".parquet") and len(sent_at_each_try) < 40:
+            sent_at_each_try.append(len(server.requests))
+            return True
+        return False
+
+    failing_writes(monkeypatch, is_full)
+    assert len(job([f"p{index}" for index in range(100)], max_in_flight=1)) == len(server.requests) == 100
+    assert sent_at_each_try[-1] <= sent_at_each_try[1] + 1 < 100
+    assert "No requests are sent for now" in caplog.text
+
+
+def test_a_checkpoint_that_stays_full_fails_the_job_with_the_cause(job, server, monkeypatch):
+    monkeypatch.setattr(checkpoint_writer, "FLUSH_SECS", 0.05)
+    monkeypatch.setattr(checkpoint_writer, "PATIENCE_SECS", 0.2)
+    failing_writes(monkeypatch, lambda path: path.endswith(".parquet"))
+    server.delay = 0.01
+
+    with pytest.raises(JobError, match=r"cannot save answers.*No space left.*checkpoint_path"):
+        job([f"p{index}" for index in range(500)], max_in_flight=1)
+    assert len(server.requests) < 500
+
+
+def test_a_full_home_disk_ends_the_job_and_is_named(job, monkeypatch, home):
+    failing_writes(monkeypatch, lambda path: path.endswith("report.json"))
+
+    with pytest.raises(JobError, match=f"cannot write in {home}.*No space left.*BEAM_LLM_HOME"):
+        job(["a"])
+
+
+def test_a_running_job_reports_that_it_is_running(server, tmp_path):
+    server.quota = 0
+    run = run_inference([{"prompt": "a"}], MODEL, tmp_path / "out.jsonl", endpoint=server.url, wait=False)
+    wait_until(lambda: server.requests)
+
+    assert run.report()["status"] == "RUNNING"
+    run.cancel()
+    assert run.report()["status"] == "CANCELLED"
+
+
+def test_two_jobs_in_one_process_keep_their_own_counts(server, tmp_path):
+    server.delay, runs = 0.01, {}
+
+    def run(count):
+        rows = [{"prompt": f"p{index}"} for index in range(count)]
+        runs[count] = run_inference(
+            rows, MODEL, tmp_path / f"{count}.jsonl", endpoint=server.url, max_in_flight=2
+        )
+
+    threads = [threading.Thread(target=run, args=[count]) for count in (5, 80)]
+    for step in ("start", "join"):
+        for thread in threads:
+            getattr(thread, step)()
+
+    assert {count: run.progress().counts["rows_answered"] for count, run in runs.items()} == {5: 5, 80: 80}
