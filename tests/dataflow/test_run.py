@@ -109,10 +109,10 @@ def test_the_command_waits_and_fails_with_the_jobs_own_report(
 def small_graph(monkeypatch):
     """Beam's own submission, of a graph that is quicker to build than a job's, with no wait between tries."""
     monkeypatch.setattr(time, "sleep", lambda _: None)
-    monkeypatch.setattr(pipeline, "build", lambda root, job: root | beam.Impulse())
+    monkeypatch.setattr(pipeline.BatchJob, "build", lambda job, root: root | beam.Impulse())
 
 
-def test_a_submission_survives_a_passing_fault_but_not_a_taken_name(cloud, dataflow, small_graph):
+def test_a_submission_survives_a_transient_fault_but_not_a_taken_name(cloud, dataflow, small_graph):
     dataflow.faults["create"] = [503]
     assert cloud.launch({"job_name": "nightly"}).job_id == JOB_ID
     assert dataflow.calls == ["create", "create"]

@@ -40,7 +40,7 @@ def test_a_refusal_affects_its_own_request_and_is_not_retried(server):
 
 
 @pytest.mark.parametrize("fault", ["!429", "!500", "!DROP"])
-def test_a_passing_fault_is_retried(server, fault):
+def test_a_transient_fault_is_retried(server, fault):
     assert outcomes(engine(endpoint=server.url), ["a", fault]) == ["ok", "ok"]
     assert sorted(server.prompts) == [fault] * 3 + ["a"]
 

@@ -61,7 +61,7 @@ def test_a_killed_download_is_not_served_and_its_finished_files_are_kept(hub, fo
 
 
 @pytest.mark.parametrize("faults", [["corrupt"], ["drop"] * 6, [503, 500]])
-def test_a_passing_fault_is_retried(hub, folder, faults):
+def test_a_transient_fault_is_retried(hub, folder, faults):
     hub.faults[WEIGHTS] = list(faults)
     assert contents(fetch()) == contents(folder)
     assert hub.sent[WEIGHTS] == WEIGHT_BYTES * (2 if "corrupt" in faults else 1)

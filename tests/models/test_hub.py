@@ -125,7 +125,7 @@ def test_signed_links_stay_out_of_the_log(caplog):
     assert "Signature" not in caplog.text
 
 
-def test_a_passing_fault_at_launch_is_retried(hub):
+def test_a_transient_fault_at_launch_is_retried(hub):
     hub.faults["api"] = [503, 503]
     assert resolve().config == {"model_type": "llama"}
     assert not hub.faults["api"]
