@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from beam_llm.core.errors import ConfigurationError, RowError
+from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 from beam_llm.core.request import Api, Prompt, Request, as_messages, flatten_params, row_params
 from beam_llm.schemas import OutputSchema
 from beam_llm.tasks.spec import GenerateSpec
@@ -139,7 +139,8 @@ def _in_api_terms(params: dict[str, Any], api: Api) -> dict[str, Any]:
 
 def _required(values: Mapping[str, Any], column: str) -> Any:
     if (value := values.get(column)) is None:
-        raise RowError("invalid_input", f'"{column}" is {"null" if column in values else "missing"}.')
+        state = "null." if column in values else f"missing.{did_you_mean(column, map(str, values))}"
+        raise RowError("invalid_input", f'"{column}" is {state}')
     return value
 
 

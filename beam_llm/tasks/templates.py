@@ -2,15 +2,16 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import jinja2
 from jinja2 import meta, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from beam_llm.core.errors import ConfigurationError, RowError
+from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
+from beam_llm.tasks.sandbox import Sandbox
 
 _ROW = "row"
 
@@ -32,7 +33,7 @@ class _Null(jinja2.StrictUndefined):
     __hash__ = jinja2.StrictUndefined.__hash__  # type: ignore[assignment]
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class _Environment(Sandbox):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """A field named `items` or `values` is the field, not the method of that name."""
         if isinstance(obj, Mapping) and attribute in obj:
@@ -61,8 +62,9 @@ def _printed(value: Any) -> Any:
     return _to_json(value) if isinstance(value, dict | list) else value
 
 
-_ENVIRONMENT = _Environment(undefined=jinja2.StrictUndefined, finalize=_printed, keep_trailing_newline=True)
-_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT = _Environment(
+    _printed, {"tojson": _to_json}, undefined=jinja2.StrictUndefined, keep_trailing_newline=True
+)
 _ENVIRONMENT.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 # A column may be called `range` or `namespace`; a prompt must also be the same on every run.
 _FUNCTIONS = {name: _ENVIRONMENT.globals[name] for name in ("range", "dict", "namespace")}
@@ -110,12 +112,15 @@ class Template:
     def render(self, values: Mapping[str, Any]) -> str:
         """Raises `RowError`."""
         row = {name: _or_null(name, value) for name, value in values.items()}
+        variables = {**_FUNCTIONS, _ROW: _Row(values), **row, **self.constants}
         try:
-            return _compile(self.source).render({**_FUNCTIONS, _ROW: _Row(values), **row, **self.constants})
+            return _ENVIRONMENT.render(_compile(self.source), variables)
         except jinja2.exceptions.SecurityError as error:
             raise ConfigurationError(f"{self.option} is not allowed to do this: {error}") from None
         except Exception as error:  # Filters raise whatever a row's values make them raise.
-            raise RowError("invalid_input", f"{self.option}: {error}") from None
+            missing = re.fullmatch(r"'(\w+)' is undefined", str(error))
+            hint = did_you_mean(missing[1], map(str, values)) if missing else ""
+            raise RowError("invalid_input", f"{self.option}: {error}{'.' if hint else ''}{hint}") from None
 
 
 class _Row(dict[str, Any]):
@@ -129,4 +134,4 @@ def _is_name(node: nodes.Node, *names: str) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _compile(source: str) -> jinja2.Template:
-    return _ENVIRONMENT.from_string(source)
+    return _ENVIRONMENT.load(source)
