@@ -1,16 +1,22 @@
 """`Generate`: rows in, rows out."""
 
 import dataclasses
+import math
+import numbers
+import sys
 import uuid
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, cast
 
 import apache_beam as beam
+import pyarrow as pa
+from apache_beam.pvalue import AsIter, AsSingleton, TaggedOutput
+from apache_beam.typehints.row_type import RowTypeConstraint
 
 from beam_llm.core import storage
 from beam_llm.core.beam_internals import restore_windowing
 from beam_llm.core.block import BLOCK_BYTES, Block, row_size
-from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 from beam_llm.core.progress import monitor_for
 from beam_llm.core.row import Row
 from beam_llm.inference.checkpoint import Checkpoint
@@ -19,7 +25,11 @@ from beam_llm.inference.send import Send, close_with_pipeline
 from beam_llm.inference.shuffle import ShuffleByRange
 from beam_llm.inference.stream import AnswerStream, in_their_places, place_of
 from beam_llm.inference.workload import Workload
+from beam_llm.schemas import table_schema
+from beam_llm.tasks.generate import GenerateTask
 from beam_llm.tasks.spec import GenerateSpec
+
+_INPUT = "the input of Generate"
 
 
 class Generate(beam.PTransform):
@@ -39,11 +49,32 @@ class Generate(beam.PTransform):
         super().__init__()
         self._spec = GenerateSpec.parse(model_name=model_name, **options)
 
+    def output_schema(self, input_schema: Any) -> pa.Schema:
+        """The Arrow schema of the rows that it gives, such as `WriteToDelta` needs.
+
+        Args:
+            input_schema: The input's columns, as an Arrow schema or DDL text. A column that an
+                option names must be among them.
+        """
+        given = table_schema(input_schema)
+        # As a stream's, since those may have every batching option.
+        workload = Workload.of(self._spec, bounded=False, typed=False)
+        workload.check_columns(given.names, _INPUT)
+        workload.check_clashes(given.names)
+        schema, output = workload.output_schema(given), cast(GenerateTask, workload.tasks[0]).output
+        if output.value_type is not None:
+            return schema
+        # A formatter that declares no type gets the one that a job would hold it to.
+        answer = pa.field(output.name, output.schema.arrow_type if output.schema else pa.string())
+        return schema.set(schema.get_field_index(output.name), answer)
+
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         spec = self._spec
         if not elements.is_bounded:
             spec.refuse("checkpoint_path", because="in a stream, which the runner checkpoints")
         workload = Workload.of(spec, bounded=elements.is_bounded, typed=False)
+        if names := _declared_columns(elements.element_type):
+            workload.check_columns(names, _INPUT)
         close_with_pipeline(elements.pipeline, workload.tasks[0].engine)
         rows = elements | "ToRows" >> beam.ParDo(_ToRow(workload, spec.prompt_column))
         if elements.is_bounded:
@@ -58,12 +89,22 @@ class Generate(beam.PTransform):
         placed = rows | "NotePlaces" >> beam.Map(_with_place)
         if not rows.windowing.is_default():
             placed = placed | "LeaveWindows" >> beam.WindowInto(beam.window.GlobalWindows())
-        answered = (
+        encoded = (
             placed
             | "Gather"
             >> beam.BatchElements(BLOCK_BYTES, BLOCK_BYTES, element_size_fn=_size, record_metrics=False)
-            | "Encode" >> beam.Map(_encode, workload)
+            | "Encode" >> beam.FlatMap(_encode, workload).with_outputs("columns", main="blocks")
+        )
+        checked = (
+            rows.pipeline
+            | beam.Impulse()
+            | "CheckColumns"
+            >> beam.Map(lambda _, seen, own: _check_columns(seen, own), AsIter(encoded.columns), workload)
+        )
+        answered = (
+            encoded.blocks
             | ShuffleByRange(workload, checkpoint, Packer())
+            | "AwaitCheck" >> beam.Map(lambda each, _: each, AsSingleton(checked))
             | "Send" >> beam.ParDo(Send(workload, checkpoint, monitor_for(None)))
             | "RestorePlaces" >> beam.FlatMap(in_their_places)
         )
@@ -80,9 +121,49 @@ def _size(placed: Any) -> int:
     return row_size(placed[0])
 
 
-def _encode(placed: Any, workload: Workload) -> Any:
+def _encode(placed: Any, workload: Workload) -> Iterator[Any]:
     rows, places = zip(*placed, strict=True)
-    return workload.encode(dataclasses.replace(Block.from_rows(rows), places=list(places)))
+    block = workload.encode(dataclasses.replace(Block.from_rows(rows), places=list(places)))
+    names = [str(name) for name in set().union(*(row.values for row in rows))]
+    yield TaggedOutput("columns", (names, not all(isinstance(each, RowError) for each in block.requests[0])))
+    yield block
+
+
+def _declared_columns(element_type: Any) -> list[str]:
+    """The columns of a collection of `beam.Row`s, named tuples or dataclasses. Empty for any other."""
+    if isinstance(element_type, RowTypeConstraint):
+        element_type = element_type.user_type
+    if dataclasses.is_dataclass(element_type):
+        return [field.name for field in dataclasses.fields(element_type)]
+    return list(getattr(element_type, "_fields", ()))
+
+
+def _check_columns(blocks: Iterable[Any], workload: Workload) -> Any:
+    """Raises if no row has a column that an option names. `blocks` has (columns, has any request) pairs.
+
+    Dicts may leave out an optional column, so that passes unless it fails every row or looks misspelt.
+    """
+    present: set[str] = set()
+    has_requests = False
+    for names, has_any in blocks:
+        present.update(names)
+        has_requests |= has_any
+    named = workload.input_columns().keys()
+    absent, unused = named - present, present - named
+    optional = {name for name in absent if has_requests and not did_you_mean(name, unused)}
+    if present and absent - optional:
+        workload.check_columns(sorted(present | optional), _INPUT)
+    return True
+
+
+def _is_nan(value: Any) -> bool:
+    """Also true for pandas' other ways of writing a missing value."""
+    if type(value) is str:
+        return False
+    if isinstance(value, numbers.Real):
+        return not isinstance(value, numbers.Rational) and math.isnan(value)
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and (value is pandas.NA or value is pandas.NaT)
 
 
 class _ToRow(beam.DoFn):
@@ -90,6 +171,8 @@ class _ToRow(beam.DoFn):
         self._workload = workload
         self._text_column = text_column
         self._checked: set[str] = set()
+        read = cast(GenerateTask, workload.tasks[0]).prompter.columns_read
+        self._read = None if read is None else (*read, *workload.pk_columns)
 
     def process(self, element: Any) -> Iterator[Any]:
         if isinstance(element, Mapping):
@@ -107,4 +190,8 @@ class _ToRow(beam.DoFn):
         if not self._checked.issuperset(values):
             self._workload.check_clashes(values)
             self._checked.update(values)
+        # A column that is only carried through keeps its NaN.
+        for name in values if self._read is None else self._read:
+            if _is_nan(values.get(name)):
+                values[name] = None
         yield Row(values)
