@@ -64,6 +64,18 @@ class Choice:
         return content
 
     @property
+    def has_text(self) -> bool:
+        """Tells an empty text from none."""
+        return self._message.get("content") is not None or self.raw.get("text") is not None
+
+    @property
+    def refusal(self) -> str | None:
+        """The model's reason, if it declined to answer."""
+        content = self._message.get("content")
+        parts = content if isinstance(content, list) else ()
+        return next(filter(None, (part.get("refusal") for part in (self._message, *parts))), None)
+
+    @property
     def reasoning(self) -> str | None:
         """The thinking. Older vLLM and other servers call it `reasoning_content`."""
         return self._message.get("reasoning") or self._message.get("reasoning_content") or None
@@ -89,28 +101,31 @@ class Choice:
 
 @dataclass(frozen=True)
 class Response:
-    """A server's reply. `text`, `parsed` and the like are those of its first choice.
+    """A server's reply. `text`, `parsed` and the like are those of its first valid choice.
 
     Args:
         raw: The whole reply, as the server sent it.
-        parsed: The first choice's typed value under an output schema.
-        others_parsed: The same for each further choice.
+        parsed: That choice's typed value under an output schema.
+        others_parsed: The same for each other choice.
+        first_valid: That choice's position in `choices`.
     """
 
     raw: dict[str, Any]
     parsed: Any = None
     others_parsed: tuple[Any, ...] = ()
+    first_valid: int = 0
 
     @cached_property
     def choices(self) -> tuple[Choice, ...]:
         """Every answer, in order of its index. There are several when `n > 1`."""
         ordered = sorted(self.raw.get("choices") or (), key=lambda choice: choice.get("index") or 0)
-        values = iter((self.parsed, *self.others_parsed))
+        others, position = self.others_parsed, self.first_valid
+        values = iter((*others[:position], self.parsed, *others[position:]))
         return tuple(Choice(choice, next(values, None)) for choice in ordered)
 
     @property
     def _first(self) -> Choice:
-        return self.choices[0] if self.choices else Choice({})
+        return self.choices[self.first_valid] if self.choices else Choice({})
 
     @property
     def text(self) -> str:

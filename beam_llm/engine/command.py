@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,20 +26,6 @@ _OPTION_FLAGS = (
 )
 _RESERVED_FLAGS = frozenset({"host", "port", "uds", "api-key", "model", "served-model-name", "hf-token"})
 
-# By the start of config.json's model_type; the first match wins.
-_REASONING_PARSERS = {
-    "qwen3": "qwen3",
-    "deepseek_v3": "deepseek_v3",
-    "deepseek_v4": "deepseek_v4",
-    "glm4_moe": "glm45",
-    "gpt_oss": "openai_gptoss",
-    "gemma4": "gemma4",
-    "seed_oss": "seed_oss",
-    "hunyuan_v1_moe": "hunyuan_a13b",
-    "minimax_m2": "minimax_m2",
-    "kimi_k2": "kimi_k2",
-}
-
 
 @dataclass(frozen=True)
 class Command:
@@ -49,22 +36,6 @@ class Command:
     max_in_flight: int
     notes: tuple[str, ...]
     """Choices that can change answers, for the job's summary."""
-
-
-def reasoning_parser(options: EngineOptions, config: Mapping[str, Any], chat_template: str) -> str | None:
-    """The parser asked for, or else the one for the model's family if its template has it think."""
-    if options.reasoning_parser:
-        return None if options.reasoning_parser == "none" else options.reasoning_parser
-    # A family's members that do not think have no thinking in their templates, and a parser that
-    # waits for the end of the thinking would take their whole answer for it.
-    if not any(mark in chat_template for mark in ("think", "reasoning")):
-        return None
-    # R1 and its distillations keep their base model's type, and always think.
-    if "<｜Assistant｜><think>" in chat_template and "thinking" not in chat_template:
-        return "deepseek_r1"
-    model_type = str(config.get("model_type", ""))
-    by_family = (parser for family, parser in _REASONING_PARSERS.items() if model_type.startswith(family))
-    return next(by_family, "deepseek_r1" if "<think>" in chat_template else None)
 
 
 def user_flags(options: EngineOptions) -> dict[str, Any]:
@@ -81,6 +52,12 @@ def user_flags(options: EngineOptions) -> dict[str, Any]:
     return flags
 
 
+def template_flag(flags: Mapping[str, Any]) -> str:
+    """The chat template among `user_flags`, which vLLM takes as a file or as text. Empty if none is."""
+    given = str(flags.get("chat-template") or "")
+    return Path(given).read_text() if os.path.isfile(given) else given
+
+
 def serve_command(
     options: EngineOptions,
     program: Path,
@@ -94,6 +71,9 @@ def serve_command(
         "host": "127.0.0.1",
         "served-model-name": options.model_name,
         "enable-prefix-caching": None,
+        # By default a sliding-window or hybrid model keeps a prefix only once a second request has
+        # computed it again. This is the text "None", which vLLM reads as "keep every block".
+        "prefix-cache-retention-interval": "None",
         "enable-prompt-tokens-details": None,
         "disable-uvicorn-access-log": None,
         # Otherwise a constrained model can emit whitespace until it runs out of tokens.

@@ -12,6 +12,10 @@ CURES = {
     r"estimated maximum model length|larger than the maximum number of tokens that can be stored": (
         "The cache cannot hold one request of the full length. Lower max_model_len."
     ),
+    r"Cannot auto-fit max_model_len": (
+        "The model leaves no memory for the cache. Raise gpu_memory_utilization or tensor_parallel_size, "
+        "or set quantization. On a CPU, raise VLLM_CPU_KVCACHE_SPACE in env_vars."
+    ),
     r"is greater than the derived max_model_len": "The model's context is shorter. Lower max_model_len.",
     r"less than desired (GPU|CPU) memory utilization": (
         "Something else is using the memory. Stop it, or lower gpu_memory_utilization."

@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from beam_llm.core.errors import ConfigurationError, EngineError
 from beam_llm.core.options import EngineOptions, ModelOptions, ServerOptions
 from beam_llm.core.request import Api
-from beam_llm.engine.command import reasoning_parser, user_flags
+from beam_llm.engine.command import template_flag, user_flags
+from beam_llm.engine.reasoning import could_swallow_answers, family_parser
 from beam_llm.engine.servers import describe_model
 from beam_llm.models import ResolvedModel, resolve_model
 
@@ -29,6 +31,24 @@ _SHAPES_SERVER = {"model_name", "endpoint", *ServerOptions.model_fields} - {
     "max_engine_restarts",
     "startup_timeout_secs",
 }
+# vLLM's tokenizer modes that encode a conversation with no chat template, and their reasoning parsers.
+_ENCODER_PARSERS = {
+    "deepseek_v32": "deepseek_v3",
+    "deepseek_v4": "deepseek_v4",
+    "deepseek_v41": "deepseek_v41",
+    "kimi_k3": "kimi_k3",
+    "inkling": "inkling",
+    "cohere": None,
+    "mistral": None,
+}
+# The mode that vLLM picks by itself, by the architecture's name up to "For".
+_ENCODERS = {
+    "DeepseekV32": "deepseek_v32",
+    "DeepseekV4": "deepseek_v4",
+    "DeepseekV41": "deepseek_v41",
+    "KimiK3": "kimi_k3",
+    "Inkling": "inkling",
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +63,10 @@ class EngineSpec:
     """With `endpoint`, the servers' `max_model_len`."""
     machine: str = ""
     """The workers' GPUs, as far as the launch knows them."""
+    chat_encoder: str | None = None
+    """For a model with no chat template, the tokenizer mode in which vLLM encodes its conversations."""
+    omits_parser: bool = False
+    """Whether the server runs without `thinking_format`'s parser, which could swallow the answers."""
 
     @classmethod
     def resolve(cls, options: EngineOptions, api: Api, chat_template: str | None = None) -> Self:
@@ -56,8 +80,20 @@ class EngineSpec:
         flags = user_flags(options)
         model = resolve_model(options.group(ModelOptions))
         if api == "chat" and not (model.has_chat_template or chat_template or "chat-template" in flags):
-            raise no_chat_template(options.model_name)
-        return cls(options, model, chat_template)
+            if (encoder := _chat_encoder(model, flags)) is None:
+                raise no_chat_template(options.model_name)
+            return cls(options, model, chat_encoder=encoder)
+        return cls(options, model, chat_template).for_requests({})
+
+    def for_requests(self, fields: Mapping[str, Any], system: str | None = None) -> Self:
+        """Fits the reasoning parser to requests with these fields and this system prompt."""
+        flags = user_flags(self.options)
+        if not (self.model and self.thinking_format) or self._named_parser:
+            return self
+        template = template_flag(flags) or self.chat_template or self.model.chat_template or ""
+        defaults = flags.get("default-chat-template-kwargs")
+        omits = could_swallow_answers(self.thinking_format, template, defaults, system, fields)
+        return dataclasses.replace(self, omits_parser=omits)
 
     def with_served_model(self) -> Self:
         """Asks each endpoint for its model, so that other weights under one name get no old answers."""
@@ -80,18 +116,32 @@ class EngineSpec:
             else f"endpoint:{','.join(self.served) or self.options.model_name}"
         )
 
+    @property
+    def _named_parser(self) -> str | None:
+        return self.options.reasoning_parser or user_flags(self.options).get("reasoning-parser")
+
     @functools.cached_property
+    def thinking_format(self) -> str | None:
+        """If replies may hold thinking, the name of the parser that reads it."""
+        if self._named_parser or self.model is None:
+            return None if self.options.reasoning_parser == "none" else self._named_parser
+        if self.chat_encoder:
+            return _ENCODER_PARSERS[self.chat_encoder]
+        return family_parser(self.model.config, self.chat_template or self.model.chat_template or "")
+
+    @property
     def reasoning_parser(self) -> str | None:
-        if self.model is None:
-            return reasoning_parser(self.options, {}, "")
-        template = self.chat_template or self.model.chat_template or ""
-        chosen = user_flags(self.options).get("reasoning-parser")
-        return chosen or reasoning_parser(self.options, self.model.config, template)
+        """The parser that the server runs."""
+        return None if self.omits_parser else self.thinking_format
 
     @functools.cached_property
     def server_key(self) -> str:
         """Equal for steps and processes that can share one server."""
         options = self.options.model_dump(include=_SHAPES_SERVER, exclude_defaults=True)
+        if self.omits_parser:
+            options["reasoning_parser"] = "none"
+        elif self.chat_encoder and self.reasoning_parser:
+            options["reasoning_parser"] = self.reasoning_parser
         return _digest([options, self.model and self.model.identity, self.chat_template])
 
     @functools.cached_property
@@ -109,7 +159,7 @@ class EngineSpec:
                 self.options.model_dump(include=_SHAPES_ANSWERS, exclude_defaults=True),
                 {name: value for name, value in extras.items() if name not in _HARMLESS},
                 self.chat_template,
-                self.reasoning_parser,
+                self.thinking_format,
                 *([self.machine] if self.options.quantization == "auto" else []),
             ]
         )
@@ -120,6 +170,16 @@ def no_chat_template(model_name: str) -> ConfigurationError:
         f'{model_name} has no chat template. Use api="completions" (or CompletionsModelHandler), '
         "or give chat_template."
     )
+
+
+def _chat_encoder(model: ResolvedModel, flags: Mapping[str, Any]) -> str | None:
+    mode = flags.get("tokenizer-mode", "auto")
+    if mode == "auto":
+        architectures = model.config.get("architectures") or [""]
+        names = [file.name for file in model.files]
+        is_mistral = "tekken.json" in names and any(name.startswith("consolidated") for name in names)
+        mode = _ENCODERS.get(str(architectures[0]).partition("For")[0], "mistral" if is_mistral else None)
+    return mode if mode in _ENCODER_PARSERS else None
 
 
 def _digest(value: Any) -> str:

@@ -1,9 +1,7 @@
 """From a request to the tokens that the engine would see."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -11,10 +9,10 @@ from tokenizers import Tokenizer
 from beam_llm.core.errors import BeamLLMError, ConfigurationError
 from beam_llm.core.options import ModelOptions
 from beam_llm.core.request import Api, Prompt
-from beam_llm.engine.command import user_flags
+from beam_llm.engine.chat_template import ChatTemplate
+from beam_llm.engine.command import template_flag, user_flags
 from beam_llm.engine.spec import EngineSpec, no_chat_template
 from beam_llm.models import ResolvedModel, read_model_file, resolve_model
-from beam_llm.planning.chat import ChatTemplate
 
 
 def find_model(engine: EngineSpec) -> ResolvedModel:
@@ -70,9 +68,12 @@ def _load_tokenizer(model: ResolvedModel, options: ModelOptions) -> Any:
 
 def _load_chat_template(engine: EngineSpec, model: ResolvedModel) -> ChatTemplate:
     flags = user_flags(engine.options)
-    flagged = str(flags.get("chat-template") or "")
-    source = Path(flagged).read_text() if os.path.isfile(flagged) else flagged
-    if not (source := source or engine.chat_template or model.chat_template or ""):
+    if engine.chat_encoder:
+        raise ConfigurationError(
+            f"a plan needs a chat template, and {model.name} has none: vLLM encodes its conversations "
+            "itself. Give a similar template as chat_template, for the plan only."
+        )
+    if not (source := template_flag(flags) or engine.chat_template or model.chat_template or ""):
         raise no_chat_template(model.name)
     variables = {}
     for file in ("special_tokens_map.json", "tokenizer_config.json"):

@@ -5,6 +5,7 @@ vLLM refuses a whole request over one keyword that it lacks, so only those known
 
 import math
 import re
+from typing import Any
 
 import pyarrow as pa
 
@@ -41,7 +42,25 @@ def constraint(schema: Document) -> Document:
         raise refusal(
             "", f"is nested too deeply: vLLM takes {_MOST_LEVELS} levels of JSON. Use a flatter one."
         )
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": kept}}}
+    return response_format(kept)
+
+
+def response_format(schema: Document) -> Document:
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
+
+
+def without_lengths(schema: Any) -> Any:
+    """An enforceable schema, less each string's `minLength` and `maxLength`.
+
+    Under those keywords xgrammar allows no escape, so the model could write no quote and no newline.
+    It allows none under a pattern either, so lengths are left to validation.
+    """
+    if isinstance(schema, list):
+        return list(map(without_lengths, schema))
+    if not isinstance(schema, dict) or isinstance(schema.get("enum"), list):
+        return schema
+    dropped = ("minLength", "maxLength") if schema.get("type") == "string" else ()
+    return {key: without_lengths(inner) for key, inner in schema.items() if key not in dropped}
 
 
 def _depth(value: object) -> int:

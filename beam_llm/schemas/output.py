@@ -5,6 +5,7 @@ import json
 import re
 import reprlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Any
@@ -14,6 +15,7 @@ from pydantic import ValidationError
 
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.schemas.arrow import Document
+from beam_llm.schemas.constraint import response_format, without_lengths
 from beam_llm.schemas.paths import at, child
 from beam_llm.schemas.values import coerce
 
@@ -36,10 +38,14 @@ class OutputSchema(abc.ABC):
 
     arrow_type: pa.DataType
     constraint: dict[str, Any]
-    """Fields for the request's body."""
+    """Request fields, as fingerprints hold them. What is sent is one of `constraint_forms`."""
     prompt_text: str
     """The schema for the model to read, which a constraint does not let it do."""
     choices: tuple[str, ...] | None
+
+    @abc.abstractmethod
+    def constraint_forms(self) -> list[dict[str, Any]]:
+        """Ways to ask a server for `constraint`, best first."""
 
     @abc.abstractmethod
     def parse(self, text: str) -> Any:
@@ -52,17 +58,28 @@ class OutputSchema(abc.ABC):
 
 @dataclass(frozen=True)
 class Labels(OutputSchema):
-    """An answer is a bare label, so that its first token's probability is about the label, not a quote."""
+    """An answer is a bare label, so that its first token's probability is about the label, not a quote.
+
+    Only vLLM can be asked for that. Other servers are asked for a JSON string, so both are read.
+    """
 
     choices: tuple[str, ...]
 
+    def constraint_forms(self) -> list[dict[str, Any]]:
+        return [self.constraint, response_format({"type": "string", "enum": list(self.choices)})]
+
     def parse(self, text: str) -> str:
-        if text not in self.choices:
-            raise _invalid(f"{reprlib.repr(text)} is not one of the choices: {self.prompt_text}")
-        return text
+        if text in self.choices:
+            return text
+        with suppress(ValueError, RecursionError):
+            if (label := json.loads(text)) in self.choices:
+                return label
+        raise _invalid(f"{reprlib.repr(text)} is not one of the choices: {self.prompt_text}")
 
     def could_start(self, text: str) -> bool:
-        return any(choice.startswith(text) for choice in self.choices)
+        quoted = (json.dumps(each, ensure_ascii=escape) for each in self.choices for escape in (False, True))
+        is_bare = any(choice.startswith(text) for choice in self.choices)
+        return is_bare or any(choice.startswith(text.strip()) for choice in quoted)
 
 
 @dataclass(frozen=True)
@@ -84,6 +101,13 @@ class JsonAnswers(OutputSchema):
 
         draft = validator_for(self.document, Draft202012Validator)
         return draft(self.document, registry=Registry(), format_checker=FormatChecker(_CHECKED_FORMATS))
+
+    @property
+    def _enforced(self) -> Document:
+        return self.constraint["response_format"]["json_schema"]["schema"]
+
+    def constraint_forms(self) -> list[dict[str, Any]]:
+        return [response_format(without_lengths(self._enforced))]
 
     def parse(self, text: str) -> Any:
         try:
@@ -120,8 +144,7 @@ class JsonAnswers(OutputSchema):
             raise ValueError(f"a validator raised {type(error).__name__}: {error}") from None
 
     def could_start(self, text: str) -> bool:
-        start = text.lstrip()
-        schema = self.constraint["response_format"]["json_schema"]["schema"]
+        start, schema = text.lstrip(), self._enforced
         fits = any(_opens(branch, start) for branch in schema.get("anyOf", [schema]))
         return fits and bool(_JSON_START.fullmatch(start))
 

@@ -79,6 +79,10 @@ class Task(abc.ABC):
     def check_engine(self, engine: Engine) -> None:  # noqa: B027
         """Raises `ConfigurationError` if the engine would fail every request. Called before any is sent."""
 
+    def is_answer(self, reply: Reply) -> bool:
+        """Whether a well-formed reply holds an answer. A checkpoint keeps and reuses no other."""
+        return True
+
     def holds_under(self, reply: Reply, sent_limit: int, limit: int) -> bool:
         """Whether a stored reply is also the reply to the same request under another limit."""
         return False

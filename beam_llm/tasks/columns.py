@@ -39,9 +39,10 @@ class OutputColumns:
         bodies = [reply.body or {} for reply in replies]
         if self.has_reasoning:
             bodies = list(map(_split_thinking, bodies))
-        choices = list(map(first_choice, bodies))
+        read = list(map(self._read, rows, bodies, replies))
+        choices = [choice for choice, _ in read]
         columns = [
-            list(map(self._answer, rows, bodies, choices, replies)),
+            [answer for _, answer in read],
             [choice.finish_reason for choice in choices],
             *map(list, zip(*map(token_counts, bodies), strict=True)),
         ]
@@ -50,8 +51,15 @@ class OutputColumns:
         if self.has_reasoning:
             columns.append([choice.reasoning for choice in choices])
         if self.has_logprobs:
-            columns.append([logprobs_value(Response(body)) if body else None for body in bodies])
+            columns.append(
+                [logprobs_value(Response({"choices": [c.raw]})) if c.raw else None for c in choices]
+            )
         return columns
+
+    def has_answer(self, body: dict[str, Any]) -> bool:
+        """Whether any choice has an answer, valid or not."""
+        choices = Response(_split_thinking(body) if self.has_reasoning else body).choices
+        return any(self._was_stopped(choice) or not missing_answer(choice) for choice in choices)
 
     def typed(self, value: Any) -> Any:
         """A formatter's result, held to the column's type."""
@@ -65,37 +73,66 @@ class OutputColumns:
             )
             raise RowError("formatter_failed", message) from None
 
-    def _answer(self, row: dict[str, Any], body: dict[str, Any], choice: Choice, reply: Reply) -> Any:
+    def _read(self, row: dict[str, Any], body: dict[str, Any], reply: Reply) -> tuple[Choice, Any]:
+        """The first valid choice, and the row's answer or `RowError`. If none is valid, the first choice."""
+        first = first_choice(body)
+        if reply.error:
+            return first, None
+        value = self._parse(first)
+        if self.formatter is None and not isinstance(value, RowError):
+            return first, value
+        choices = (first, *Response(body).choices[1:])
+        values = [value, *map(self._parse, choices[1:])]
+        position = next((at for at, each in enumerate(values) if not isinstance(each, RowError)), 0)
+        choice, value = choices[position], values.pop(position)
+        if self.formatter is None or isinstance(value, RowError):
+            return choice, value
+        if self.formatter.stream:
+            return choice, reply.value
+        others = tuple(each if self.schema and not isinstance(each, RowError) else None for each in values)
+        response = Response(body, value if self.schema else None, others, position)
         try:
-            return None if reply.error else self._value(row, body, choice, reply)
+            return choice, self.typed(self.formatter.apply(row, response))
+        except RowError as error:
+            return choice, error.with_traceback(None)
+
+    def _parse(self, choice: Choice) -> Any:
+        """The choice's text or typed value, or a `RowError`."""
+        if self._was_stopped(choice):
+            return None
+        if error := missing_answer(choice):
+            return error
+        if self.schema is None:
+            return choice.text
+        if choice.finish_reason == "length":
+            return RowError("truncated", "the answer was cut off. Raise max_new_tokens or max_model_len.")
+        try:
+            return self.schema.parse(choice.text)
         except RowError as error:
             return error.with_traceback(None)
 
-    def _value(self, row: dict[str, Any], body: dict[str, Any], choice: Choice, reply: Reply) -> Any:
-        formatter, schema, text = self.formatter, self.schema, choice.text
-        ended_by_formatter = formatter is not None and formatter.stream and not choice.finish_reason
-        if not text.strip() and choice.reasoning and not (choice.tool_calls or ended_by_formatter):
-            raise RowError("truncated", "the answer is all thinking. Raise max_new_tokens.")
-        if schema and choice.finish_reason == "length":
-            raise RowError("truncated", "the answer was cut off. Raise max_new_tokens or max_model_len.")
-        if formatter is None:
-            return schema.parse(text) if schema else text
-        if formatter.stream:
-            if schema and not ended_by_formatter:
-                schema.parse(text)
-            return reply.value
-        response = Response(body)
-        if schema:
-            others = tuple(_parse_if_valid(schema, each) for each in response.choices[1:])
-            response = Response(body, schema.parse(text), others)
-        return self.typed(formatter.apply(row, response))
+    def _was_stopped(self, choice: Choice) -> bool:
+        """Whether a stream formatter returned before the choice ended."""
+        return self.formatter is not None and self.formatter.stream and not choice.finish_reason
 
 
-def _parse_if_valid(schema: OutputSchema, choice: Choice) -> Any:
-    try:
-        return None if choice.finish_reason == "length" else schema.parse(choice.text)
-    except RowError:
+def missing_answer(choice: Choice) -> RowError | None:
+    """Why the choice has no answer. None if it has one, as an empty text or a tool call is."""
+    if choice.text.strip() or choice.tool_calls:
         return None
+    if choice.refusal:
+        return RowError("rejected", f"the model refused: {str(choice.refusal)[:1000]}")
+    if choice.finish_reason == "content_filter":
+        return RowError("rejected", "the server's content filter withheld the answer.")
+    is_cut_off = choice.finish_reason == "length"
+    if choice.reasoning:
+        cure = "Raise max_new_tokens." if is_cut_off else 'If it is the answer, set reasoning_parser="none".'
+        return RowError("truncated", f"the answer is all thinking. {cure}")
+    if choice.has_text:
+        return None
+    if is_cut_off:
+        return RowError("truncated", "the reply was cut off before its answer. Raise max_new_tokens.")
+    return RowError("invalid_output", "the reply has neither text nor a tool call.")
 
 
 def _split_thinking(body: dict[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from beam_llm.engine.spec import EngineSpec
 from beam_llm.engine.wire import ROUTES, Call, Reply
 from beam_llm.schemas import OutputSchema, choices_schema, compile_schema
 from beam_llm.tasks.base import EncodedRequest, Task
-from beam_llm.tasks.canary import require_constraint
+from beam_llm.tasks.canary import run_canary
 from beam_llm.tasks.columns import OutputColumns
 from beam_llm.tasks.formatters import load_formatter
 from beam_llm.tasks.prompts import Prompter
@@ -50,10 +50,10 @@ class GenerateTask(Task):
             engine = dataclasses.replace(engine, machine=spec.machine())
         stored = engine.model if spec.auto_build_prompt else None
         schema = _schema(spec, stored.output_schema if stored else None)
-        if schema and spec.api == "completions" and engine.reasoning_parser and not spec.reasoning_parser:
+        if schema and spec.api == "completions" and engine.thinking_format and not spec.reasoning_parser:
             # With a parser, vLLM constrains only what follows the thinking, and a raw prompt starts none.
             options = engine.options.model_copy(update={"reasoning_parser": "none"})
-            engine = dataclasses.replace(engine, options=options)
+            engine = dataclasses.replace(engine, options=options, omits_parser=False)
         _check_tools(spec)
         formatter = None if spec.output_formatter is None else load_formatter(spec.output_formatter)
         answer_type = schema.arrow_type if schema else pa.string()
@@ -62,22 +62,24 @@ class GenerateTask(Task):
         elif formatter and not (typed or (formatter.stream and spec.checkpoint_path)):
             answer_type = None
 
-        self.engine = engine
+        self.prompter = Prompter.of(spec, schema, stored.prompt_template if stored else None)
+        system = self.prompter.system
+        self.engine = engine.for_requests(self.prompter.fields, system.source if system else None)
         self.route = ROUTES[spec.api]
         self.reads_whole_row = formatter is not None
-        self.prompter = Prompter.of(spec, schema, stored.prompt_template if stored else None)
         self.output = OutputColumns(
             spec.output_column,
             answer_type,
             schema,
             formatter,
-            has_reasoning=bool(engine.reasoning_parser),
+            has_reasoning=bool(engine.thinking_format),
             has_logprobs=spec.logprobs is not None,
         )
         self._listener = formatter if formatter and formatter.stream else None
         self.value_type = answer_type if self._listener else None
         self._engine_json = encode(engine.answer_key)
         self._body_start = b"{%b:" % encode(PROMPT_FIELDS[spec.api])
+        self._respelling: tuple[bytes, bytes] | None = None
 
     @property
     def identity(self) -> str:
@@ -145,14 +147,25 @@ class GenerateTask(Task):
 
     def call(self, request: EncodedRequest) -> Call:
         listener = functools.partial(self._listen, request.context) if self._listener else None
-        return Call(self.route, request.body, listener)
+        body = request.body
+        if self._respelling:
+            constraint, form = self._respelling
+            start, found, end = body.rpartition(constraint)
+            body = b"".join((start, form, end)) if found else body  # A row may have its own constraint.
+        return Call(self.route, body, listener)
 
     def prompt(self, request: EncodedRequest) -> Prompt:
         return orjson.loads(request.body)[PROMPT_FIELDS[self.prompter.api]]
 
     def check_engine(self, engine: Engine) -> None:
-        if self.output.schema:
-            require_constraint(engine, self.prompter.api, self.output.schema, self.prompter.fields)
+        schema = self.output.schema
+        form = run_canary(engine, self.prompter, schema)
+        # Only what is sent changes. Fingerprints keep the plain constraint, whichever server answers.
+        if schema and form != schema.constraint:
+            self._respelling = encode(schema.constraint)[1:-1], encode(form)[1:-1]
+
+    def is_answer(self, reply: Reply) -> bool:
+        return self.output.has_answer(reply.body or {})
 
     def holds_under(self, reply: Reply, sent_limit: int, limit: int) -> bool:
         response = Response(reply.body or {})

@@ -8,7 +8,8 @@ import pytest
 from beam_llm import ConfigurationError
 from beam_llm.core.options import EngineOptions
 from beam_llm.engine import hardware, install
-from beam_llm.engine.command import reasoning_parser, serve_command
+from beam_llm.engine.command import serve_command
+from beam_llm.engine.diagnose import explain_failure
 from beam_llm.engine.hardware import Gpu
 from beam_llm.engine.locate import build_note, find_vllm
 from tests.support.google_site.google_pins import NOWHERE
@@ -79,21 +80,17 @@ def test_automatic_quantization_is_opt_in_and_says_what_it_did(gpu, config, aske
     assert note in notes[0] if note else not notes
 
 
-@pytest.mark.parametrize(
-    ("family", "template", "asked", "parser"),
-    [
-        ("qwen3_moe", "enable_thinking <think>", None, "qwen3"),
-        ("qwen3", "no such thing", None, None),
-        ("qwen2", "<｜Assistant｜><think>", None, "deepseek_r1"),
-        ("llama", "plain", None, None),
-        ("llama", "plain", "granite", "granite"),
-        ("qwen3", "<think>", "none", None),
-    ],
-)
-def test_the_reasoning_parser_follows_the_family_unless_it_is_named(family, template, asked, parser):
-    options = EngineOptions.parse(model_name="m", reasoning_parser=asked)
+def test_every_block_of_a_prefix_is_kept_from_its_first_use():
+    assert "--prefix-cache-retention-interval None " in line(config={"sliding_window": 512})
+    assert "interval None" not in line(vllm_server_kwargs={"prefix_cache_retention_interval": 0})
 
-    assert reasoning_parser(options, {"model_type": family}, template) == parser
+
+def test_a_model_that_leaves_no_memory_for_the_cache_has_a_cure():
+    log = "ValueError: Cannot auto-fit max_model_len: not enough GPU memory available to serve even a single"
+    error = explain_failure("vLLM did not start.", log, "vllm.log")
+
+    assert isinstance(error, ConfigurationError)
+    assert "Raise gpu_memory_utilization or tensor_parallel_size" in str(error)
 
 
 def test_only_visible_gpus_are_used(tmp_path, monkeypatch):

@@ -161,7 +161,7 @@ def test_a_server_that_ignores_the_constraint_stops_the_job_at_the_canary(server
         with pytest.raises(ConfigurationError, match="The server ignores output_schema"):
             run_job(source, tmp_path / "out.jsonl", endpoint=server.url, **schema)
 
-    assert server.prompts == [canary.PROMPT] * 2
+    assert server.prompts == [canary.PROMPT] * 3
     assert not (tmp_path / "out.jsonl").exists()
 
 

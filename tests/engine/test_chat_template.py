@@ -1,7 +1,7 @@
 import pytest
 
 from beam_llm import ConfigurationError, RowError
-from beam_llm.planning.chat import ChatTemplate
+from beam_llm.engine.chat_template import ChatTemplate
 
 HELLO = [{"role": "user", "content": "hello"}]
 PARTS = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
