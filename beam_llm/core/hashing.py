@@ -49,6 +49,8 @@ def _by_value(value: Any, parents: tuple[int, ...]) -> Any:
     kind = type(value)
     if kind in _PLAIN or isinstance(value, _REPR_IS_VALUE):
         return value
+    if kind is dict and _PLAIN.issuperset(map(type, (*value, *value.values()))):  # The usual nested value.
+        return value
     if id(value) in parents:
         return _Object("cycle", parents.index(id(value)))
     parents = (*parents, id(value))

@@ -57,11 +57,13 @@ def _join(pieces: list[Choice]) -> dict[str, Any]:
                 logprobs.setdefault(key, []).extend(entries)
     choice["logprobs"] = logprobs or None
 
-    text = "".join(piece.text for piece in pieces)
+    text = "".join(piece.text for piece in pieces) if any(piece.has_text for piece in pieces) else None
     if not any("delta" in piece.raw for piece in pieces):
         return {**choice, "text": text}
     reasoning = "".join(piece.reasoning or "" for piece in pieces)
     message: dict[str, Any] = {"role": "assistant", "content": text, "reasoning": reasoning or None}
+    if refusal := "".join(piece.refusal or "" for piece in pieces):
+        message["refusal"] = refusal
     if calls := _join_tool_calls(pieces):
         message["tool_calls"] = calls
     return {**choice, "message": message}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import apache_beam as beam
 import pyarrow.dataset as ds
+import pyarrow.parquet as pq
 import pytest
 from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManager
 
@@ -246,3 +247,24 @@ def test_a_job_killed_three_times_ends_with_every_row_once(server, tmp_path, mon
 def stored(checkpoint):
     folder = Path(checkpoint, "v1/answers")
     return ds.dataset(folder).count_rows() if list(folder.rglob("*.parquet")) else 0
+
+
+@pytest.mark.parametrize("message", [{"content": None}, {"content": None, "refusal": "No."}])
+def test_a_reply_with_no_answer_is_not_kept(sent_for, server, message):
+    server.intercept = lambda body, request: message if prompt_text(body) == "b" else None
+    sent_for(["a", "b"])
+    assert sent_for.report["error_rows"] == 1
+    server.intercept = lambda body, request: None
+
+    assert sent_for(["a", "b"]) == ["b"]
+
+
+@pytest.mark.parametrize("spoil", [{"choices": [{}]}, {"usage": {"prompt_tokens": "many"}}])
+def test_a_spoilt_reply_in_an_old_checkpoint_is_sent_again(sent_for, tmp_path, spoil):
+    sent_for(["a"])
+    (file,) = (tmp_path / "kept").rglob("*.parquet")
+    (entry,) = (table := pq.read_table(file)).to_pylist()
+    entry["response"] = json.dumps(json.loads(entry["response"]) | spoil)
+    pq.write_table(table.from_pylist([entry], table.schema), file)
+
+    assert (sent_for(["a"]), sent_for(["a"])) == (["a"], [])
