@@ -3,6 +3,7 @@
 import os
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,16 @@ def read(path: str) -> bytes:
         return bytes(file.read())
 
 
-def write(path: str, data: bytes) -> None:
-    """The file appears whole or not at all."""
+def write(path: str, data: bytes, *, private: bool = True) -> None:
+    """The file appears whole or not at all.
+
+    A local one, and any folder that is made for it, is for its owner alone unless `private` is false.
+    """
     if is_local(path):
         draft = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")
-        draft.parent.mkdir(parents=True, exist_ok=True)
+        _make_folders(draft.parent, 0o700 if private else 0o777)
         try:
+            draft.touch(0o600 if private else 0o666, exist_ok=False)
             draft.write_bytes(data)
             draft.replace(path)
         finally:
@@ -41,6 +46,26 @@ def write(path: str, data: bytes) -> None:
     else:
         with _file_systems().create(path, compression_type="uncompressed") as file:
             file.write(data)
+
+
+def make_private_folder(path: str | Path) -> None:
+    """Makes a folder of ours, or closes one that is there to others. Its parents get the usual mode."""
+    if is_local(str(path)):
+        os.makedirs(path, mode=0o700, exist_ok=True)
+        if (mode := os.stat(path).st_mode) & 0o077:
+            with suppress(OSError):  # Some file systems have no modes.
+                os.chmod(path, mode & 0o7700)
+
+
+def _make_folders(folder: Path, mode: int) -> None:
+    """Unlike `mkdir(parents=True)`, gives `mode` to all that it makes."""
+    try:
+        folder.mkdir(mode, exist_ok=True)
+    except FileNotFoundError:
+        if folder.parent == folder:
+            raise
+        _make_folders(folder.parent, mode)
+        folder.mkdir(mode, exist_ok=True)
 
 
 def files_under(folder: str) -> list[str]:

@@ -23,6 +23,7 @@ from beam_llm.connectors.files.storage import File
 from beam_llm.connectors.files.writers import WRITERS, Writer
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError
+from beam_llm.core.storage import make_private_folder
 
 
 class FileSink(Sink):
@@ -237,6 +238,8 @@ class _StageBundle(beam.DoFn):
 
 @contextlib.contextmanager
 def _writing(path: str, kind: type[Writer], schema: pa.Schema, zipped: bool) -> Iterator[Writer]:
+    # The folder keeps others out, so that the file can have the mode that it needs once it is renamed.
+    make_private_folder(path.rpartition("/")[0])
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(storage.create(path))
         if zipped:
