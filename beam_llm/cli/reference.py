@@ -22,7 +22,8 @@ take the Model, Engine and Requests groups.
 
 | Variable | Sets |
 |---|---|
-| `BEAM_LLM_API_KEY`, else `OPENAI_API_KEY` | The key for `endpoint` |
+| `BEAM_LLM_API_KEY` | The key for `endpoint` |
+| `OPENAI_API_KEY` | Without that, the key for each endpoint that asks for one with HTTP 401 |
 | `BEAM_LLM_HOME` | The folder for the CPU engine, models, checkpoints and logs, or else `~/.cache/beam-llm` |
 | `BEAM_LLM_VLLM` | The `vllm` program |"""
 

@@ -234,7 +234,9 @@ class ServerOptions(Options):
     vllm_server_kwargs: Annotated[dict[str, Any], Json] | None = option(None, "More flags for `vllm serve`.")
     vllm_executable: Location | None = option(None, "The `vllm` program, if it is not found by itself.")
     env_vars: Annotated[dict[str, str], Json] | None = option(None, "The engine's extra environment.")
-    max_engine_restarts: NonNegativeInt = option(8, "Restarts after a crash or a hang before giving up.")
+    max_engine_restarts: NonNegativeInt = option(
+        8, "Restarts after a crash or a hang before giving up. An hour of serving resets the count."
+    )
     startup_timeout_secs: PositiveFloat = option(1200.0, "The longest that the engine may take to start.")
 
 

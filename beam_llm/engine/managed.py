@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
-from beam_llm.core import progress
+from beam_llm.core import progress, storage
 from beam_llm.core.errors import ConfigurationError, EngineError
 from beam_llm.core.locks import is_locked, try_lock
 from beam_llm.core.options import ModelOptions
@@ -27,6 +27,7 @@ from beam_llm.models import ResolvedModel, fetch_model
 
 _POLL_SECS = 0.1
 _STOP_WAIT_SECS = 15
+_HEALTHY_SECS = 3600
 
 
 class ManagedServers(Servers):
@@ -46,16 +47,27 @@ class ManagedServers(Servers):
         self._command = self._build_command()
         self.count = len(self._command.environments)
         self.max_in_flight = self._command.max_in_flight
-        self.notes = self._command.notes
         self._lease = (self._folder / "lease").open("a")
         fcntl.flock(self._lease, fcntl.LOCK_SH)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self._command.notes
 
     async def address(self, replica: int) -> Address:
         while replica not in self.ready:
             async with self._waiting:
-                if replica not in self.ready and not self._look_for(replica):
+                if address := self.ready.get(replica) or self._look_for(replica):
+                    self.ready[replica] = address
+                else:
                     await asyncio.sleep(_POLL_SECS)
         return self.ready[replica]
+
+    def current_url(self, replica: int) -> str:
+        """Waits for the replica. Asks the supervisor each time, for a client that reports no crash to us."""
+        while not (address := self._look_for(replica)):
+            time.sleep(_POLL_SECS)
+        return address.base_url
 
     def is_replaced(self, replica: int, address: Address) -> bool:
         return address.token in self._ended
@@ -97,12 +109,12 @@ class ManagedServers(Servers):
         percent = 10 * (10 * done // max(total, 1))
         progress.set_status(f"Downloading {self._model.name}: {percent}% of {total / 1e9:.2f} GB")
 
-    def _look_for(self, replica: int) -> bool:
+    def _look_for(self, replica: int) -> Address | None:
         self._ensure_supervisor()
         try:
             state: dict[str, Any] = json.loads((self._folder / "state.json").read_text())
         except FileNotFoundError:
-            return False
+            return None
         if failure := state["failure"]:
             error = explain_failure(failure["what"], failure["log"], failure["log_file"])
             # Once rows have been answered, it is the job that fails, and not its configuration.
@@ -111,10 +123,9 @@ class ManagedServers(Servers):
         if server is None or server["token"] in self._ended:
             verb = "Restarting" if self._ended else "Starting"
             progress.set_status(f"{verb} vLLM (log: {self._folder / f'vllm-{replica}.log'})")
-            return False
+            return None
         progress.set_status("")
-        self.ready[replica] = Address(f"{server['url']}/v1", server["token"])
-        return True
+        return Address(f"{server['url']}/v1", server["token"])
 
     def _ensure_supervisor(self) -> None:
         """Whoever gets the `alive` lock starts the supervisor, and hands the lock on to it."""
@@ -132,6 +143,7 @@ class ManagedServers(Servers):
                 "environments": self._command.environments,
                 "startup_timeout_secs": self._spec.options.startup_timeout_secs,
                 "max_restarts": self._spec.options.max_engine_restarts,
+                "healthy_secs": _HEALTHY_SECS,
                 "hopeless": "|".join(CURES),
             }
             with log.open("wb") as output:
@@ -168,4 +180,5 @@ def _private_folder() -> Path:
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
         raise ConfigurationError(f"{folder} belongs to another user. Remove it, or set TMPDIR.")
+    storage.make_private_folder(folder)
     return folder

@@ -13,9 +13,10 @@ import orjson
 
 from beam_llm.core.errors import EngineError, RowError
 from beam_llm.core.options import EngineOptions
+from beam_llm.engine.api_key import has_key
 from beam_llm.engine.servers import Address, Servers
 from beam_llm.engine.transport import Poster
-from beam_llm.engine.wire import Call, Reply, RetryableError, exchange
+from beam_llm.engine.wire import Call, KeyRefusedError, Reply, RetryableError, exchange
 
 FIRST_BACKOFF_SECS = 0.25
 _MAX_BACKOFF_SECS = 30.0
@@ -61,6 +62,7 @@ class Replica:
     ) -> None:
         self._index = index
         self._servers = servers
+        self._key = servers.key_of(index)
         self._session = session
         self._options = options
         self._has_other = has_other
@@ -177,16 +179,22 @@ class Replica:
                 self._quiet.set()
 
     async def _send(self, call: Call, address: Address) -> Reply:
-        async with asyncio.timeout(call.timeout or self._options.request_timeout_secs):
-            reply = await exchange(self._poster(call, address), self._options.model_name, call)
+        poster, had_key = self._poster(call, address), bool(self._key.value)
+        try:
+            async with asyncio.timeout(call.timeout or self._options.request_timeout_secs):
+                reply = await exchange(poster, self._options.model_name, call)
+        except KeyRefusedError as error:
+            if error.status != 401 or had_key or has_key(call.headers) or not self._key.fall_back():
+                raise self._key.refused(poster.url, error.status) from None
+            return await self._send(call, address)
         self._answered += reply.body is not None
         return reply
 
     def _poster(self, call: Call, address: Address) -> Poster:
-        key = (address.base_url, call.route.path, repr(call.headers), repr(call.query))
+        key = (address.base_url, call.route.path, repr(call.headers), repr(call.query), self._key.value)
         if key not in self._posters:
             assert self._session.connector
-            headers = {**self._servers.headers, **(call.headers or {})}
+            headers = {**self._key.headers, **(call.headers or {})}
             self._posters[key] = Poster(self._session.connector, key[0] + key[1], headers, call.query or {})
         return self._posters[key]
 

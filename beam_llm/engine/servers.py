@@ -2,7 +2,6 @@
 
 import http.client
 import json
-import os
 import re
 import urllib.error
 import urllib.request
@@ -11,8 +10,8 @@ from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
 from beam_llm.core.errors import ConfigurationError, EngineError, did_you_mean
+from beam_llm.engine.api_key import ApiKey, KeyMask
 
-KEY_VARIABLES = ("BEAM_LLM_API_KEY", "OPENAI_API_KEY")
 _NARROWEST_WINDOW, _WIDEST_WINDOW = 32, 256
 _TOKENS_OF_A_SHORT_REQUEST = 128
 
@@ -27,15 +26,22 @@ class Servers:
     """The replicas that serve one model. As it stands, running servers at fixed URLs."""
 
     managed = False
-    notes: tuple[str, ...] = ()
 
     def __init__(self, urls: Sequence[str] = ()) -> None:
         self._urls = urls
         self.count = len(urls)
         self.ready = dict(enumerate(map(Address, urls)))
         """Where each replica is, of those that are known to be up."""
-        self.headers = _authorization() if urls else {}
+        self._keys = [ApiKey(url) for url in urls]
         self.max_in_flight = min(map(_window_for, urls), default=_WIDEST_WINDOW)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """What the job's report should say of the servers."""
+        return tuple(key.note for key in self._keys if key.note)
+
+    def key_of(self, replica: int) -> ApiKey:
+        return self._keys[replica] if self._keys else ApiKey()
 
     async def address(self, replica: int) -> Address:
         """Where the replica is, once it is ready."""
@@ -60,29 +66,25 @@ class Servers:
         """Lets go of the servers."""
 
 
-def refused_key(url: str, status: int) -> ConfigurationError:
-    return ConfigurationError(
-        f"{url} refused the key (HTTP {status}). Set {KEY_VARIABLES[0]} to a valid one."
-    )
-
-
 def describe_model(url: str, model_name: str) -> dict[str, Any]:
     """What the server at `url` says of the model. Empty if it is up but gives no list of models."""
+    key = ApiKey(url)
     try:
-        with _get(f"{url}/models") as reply:
-            served = {model["id"]: model for model in json.load(reply)["data"]}
+        served = {str(model["id"]): model for model in json.loads(_get(f"{url}/models", key))["data"]}
     except urllib.error.HTTPError as error:
         if error.code in (401, 403):
-            raise refused_key(url, error.code) from None
+            raise key.refused(url, error.code) from None
         # Taking this for "no list" would change the model's identity, and with it every fingerprint.
         if error.code == 429 or (error.code >= 500 and error.code != 501):
             raise EngineError(f"{url} is not ready (HTTP {error.code}). Try again when it is.") from None
         return {}
     except (OSError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
+        reason = KeyMask(key.headers).message(str(getattr(error, "reason", error)))
         raise EngineError(
             f"{url} cannot be reached ({reason}). Start the server, or correct endpoint."
         ) from None
+    except ConfigurationError:  # Which is a ValueError.
+        raise
     except (ValueError, KeyError, TypeError):
         return {}
     if model_name not in served:
@@ -96,8 +98,7 @@ def describe_model(url: str, model_name: str) -> dict[str, Any]:
 def describe_cache(url: str) -> dict[str, str]:
     """The settings of vLLM's cache, from its metrics. Empty if the server at `url` gives none."""
     try:
-        with _get(f"{url.removesuffix('/v1')}/metrics") as reply:
-            metrics = reply.read().decode(errors="replace")
+        metrics = _get(f"{url.removesuffix('/v1')}/metrics", ApiKey(url)).decode(errors="replace")
     except (OSError, http.client.HTTPException):
         return {}
     line = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
@@ -111,9 +112,16 @@ def _window_for(url: str) -> int:
     return max(_NARROWEST_WINDOW, min(fitting, _WIDEST_WINDOW))
 
 
-def _get(url: str) -> Any:
+def _get(url: str, key: ApiKey) -> bytes:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects())
-    return direct.open(urllib.request.Request(url, headers=_authorization()), timeout=30)
+    try:
+        with direct.open(urllib.request.Request(url, headers=key.headers), timeout=30) as reply:
+            return KeyMask(key.headers).data(reply.read())
+    except urllib.error.HTTPError as error:
+        error.close()
+        if error.code != 401 or key.value or not key.fall_back():
+            raise
+    return _get(url, key)
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -121,8 +129,3 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None
-
-
-def _authorization() -> dict[str, str]:
-    key = next(filter(None, map(os.environ.get, KEY_VARIABLES)), None)
-    return {"Authorization": f"Bearer {key.strip()}"} if key else {}

@@ -44,7 +44,7 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.token = uuid.uuid4().hex
         self.ready = False
-        self.started = time.monotonic()
+        self.started = self.ready_since = time.monotonic()
         self.log = log
         with log.open("ab") as output:
             self._log_start = output.tell()
@@ -123,12 +123,15 @@ class Supervisor:
         server = self._servers[index]
         request = self._folder / f"restart-{server.token}"
         if server.process.poll() is None and not request.exists():
-            server.ready = server.ready or server.is_healthy()
+            if not server.ready and server.is_healthy():
+                server.ready, server.ready_since = True, time.monotonic()
             limit = self._settings["startup_timeout_secs"]
             if not server.ready and time.monotonic() - server.started > limit:
                 return _failure(server, f"vLLM was not ready after {limit:g} s. Raise startup_timeout_secs.")
             return None
         if server.ready:
+            if time.monotonic() - server.ready_since >= self._settings["healthy_secs"]:
+                self._restarts = 0  # Crashes that are far apart are no crash loop.
             self._restarts += 1
             if self._restarts > self._settings["max_restarts"]:
                 what = f"vLLM crashed or hung {self._restarts} times, which is over max_engine_restarts."

@@ -14,6 +14,7 @@ from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from beam_llm.core.errors import ConfigurationError
+from beam_llm.engine.api_key import KeyMask
 
 ERRORS = (aiohttp.ClientError, aiohttp.EofStream, HttpProcessingError)
 """What a broken exchange raises."""
@@ -37,6 +38,7 @@ class Poster:
         self, connector: aiohttp.BaseConnector, url: str, headers: Mapping[str, str], query: Mapping[str, Any]
     ) -> None:
         self.url = url
+        self.mask = KeyMask(headers)
         self._connector = connector
         own = {"Content-Type": "application/json", "Accept-Encoding": "identity", **headers}
         self._request = aiohttp.ClientRequest(

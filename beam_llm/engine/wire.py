@@ -18,7 +18,8 @@ import orjson
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.core.stream import Chunk, Transcript
 from beam_llm.engine import transport
-from beam_llm.engine.servers import refused_key
+from beam_llm.engine.api_key import KeyMask
+from beam_llm.engine.replies import malformed_field
 from beam_llm.engine.spec import no_chat_template
 from beam_llm.engine.transport import Posted, Poster
 
@@ -71,27 +72,46 @@ class RetryableError(Exception):
         self.retry_after = retry_after
 
 
+class KeyRefusedError(Exception):
+    """The server wants a key, or another one."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+
 async def exchange(poster: Poster, model_name: str, call: Call) -> Reply:
-    """Sends `call` once. Raises `RetryableError`, or `ConfigurationError` if no request could succeed."""
+    """Sends `call` once. Neither the reply nor an error holds the request's key.
+
+    Raises `RetryableError`, `KeyRefusedError`, or `ConfigurationError` if no request could succeed.
+    """
+    try:
+        return await _exchange(poster, model_name, call)
+    except RetryableError as error:
+        error.args = (poster.mask.message(str(error)),)
+        raise
+
+
+async def _exchange(poster: Poster, model_name: str, call: Call) -> Reply:
     try:
         response = await poster.post(call.body)
         try:
             if response.status == 200 and call.listener:
-                return await _listen(response, call.listener)
-            data = await response.content.read()
+                return await _listen(response, call.listener, poster.mask)
+            data = poster.mask.data(await response.content.read())
         finally:
             response.connection.release()  # Which closes it, unless the body was read to its end.
     except transport.ERRORS as error:
         unreachable = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
         raise RetryableError(f"{type(error).__name__}: {error}", busy=unreachable) from None
     if response.status != 200:
-        return _refusal(response, data, poster.url, model_name)
+        return _refusal(response, data, poster, model_name)
     try:
         reply = Reply(orjson.loads(data), text=data)
     except orjson.JSONDecodeError:
-        reply = Reply(parse_body(data))
+        reply = Reply(_loads(data))
     if not isinstance(reply.body, dict):
-        raise RetryableError(f"the reply is not a JSON object: {str(reply.body)[:200]}")
+        raise RetryableError(f"the reply is not a JSON object: {_excerpt(data)}")
     call.route.validate(reply.body)
     return reply
 
@@ -99,8 +119,16 @@ async def exchange(poster: Poster, model_name: str, call: Call) -> Reply:
 def _validate_choices(body: dict[str, Any]) -> None:
     if not body.get("choices"):
         raise RetryableError(f"the reply has no choices: {str(body)[:200]}")
-    for choice in body["choices"]:
-        _check_finish(choice.get("finish_reason"))
+    _validate_fields(body)
+
+
+def _validate_fields(body: dict[str, Any]) -> None:
+    """For a whole reply, or one event of a stream."""
+    if field := malformed_field(body):
+        raise RetryableError(f"the reply has a malformed {field}: {str(body)[:500]}")
+    for choice in body.get("choices") or ():
+        if choice.get("finish_reason") in ("abort", "error"):
+            raise RetryableError("the server gave up on the request")
 
 
 ROUTES = {
@@ -113,42 +141,47 @@ ROUTES = {
 }
 
 
-def _check_finish(reason: str | None) -> None:
-    if reason in ("abort", "error"):
-        raise RetryableError("the server gave up on the request")
-
-
 def parse_body(data: bytes | str) -> dict[str, Any]:
+    """The JSON object in `data`, or else its start as a message."""
+    body = _loads(data)
+    return body if isinstance(body, dict) else {"message": _excerpt(data)}
+
+
+def _loads(data: bytes | str) -> Any:
+    """None if it is not JSON."""
     try:
-        body = orjson.loads(data)
+        return orjson.loads(data)
     except orjson.JSONDecodeError:
-        try:
-            body = json.loads(data)  # Some servers write -Infinity.
-        except ValueError:
-            body = None
-    if isinstance(body, dict):
-        return body
-    return {"message": data[:500] if isinstance(data, str) else data[:500].decode(errors="replace")}
+        with suppress(ValueError, RecursionError):
+            return json.loads(data)  # Some servers write -Infinity.
+    return None
 
 
-def _refusal(response: Posted, data: bytes, url: str, model_name: str) -> Reply:
+def _excerpt(data: bytes | str) -> str:
+    return data[:500] if isinstance(data, str) else data[:500].decode(errors="replace")
+
+
+def _refusal(response: Posted, data: bytes, poster: Poster, model_name: str) -> Reply:
     status, body = response.status, parse_body(data)
     error = body["error"] if isinstance(body.get("error"), dict) else body
-    message = str(error.get("message") or error.get("error") or error.get("detail") or response.reason)[:1000]
+    said = str(error.get("message") or error.get("error") or error.get("detail") or response.reason)
+    message = poster.mask.message(said)[:1000]
     if status >= 500 or status in (408, 429):
         wait = _retry_after(response.headers.get("Retry-After", ""))
         raise RetryableError(f"HTTP {status}: {message}", busy=status in _BUSY, retry_after=wait)
     if status in (401, 403):
-        raise refused_key(url, status)
+        raise KeyRefusedError(status)
     if status in (404, 405) or status < 400:
-        raise ConfigurationError(f"{url} answered HTTP {status}: {message} Check model_name and endpoint.")
+        raise ConfigurationError(
+            f"{poster.url} answered HTTP {status}: {message} Check model_name and endpoint."
+        )
     # vLLM has no code for these two; only its wording tells them from other refusals.
-    if message.startswith("As of transformers") and "must provide a chat template" in message:
+    if said.startswith("As of transformers") and "must provide a chat template" in said:
         raise no_chat_template(model_name)
     too_long = (
         error.get("param") in ("input_tokens", "input_text")
         or error.get("code") == "context_length_exceeded"
-        or "maximum context length" in message
+        or "maximum context length" in said
     )
     return Reply(error=RowError("prompt_too_long" if too_long else "rejected", message), refused=True)
 
@@ -162,7 +195,7 @@ def _retry_after(header: str) -> float:
     return 0.0
 
 
-async def _listen(response: Posted, listener: Callable[[Iterator[Chunk]], Any]) -> Reply:
+async def _listen(response: Posted, listener: Callable[[Iterator[Chunk]], Any], mask: KeyMask) -> Reply:
     chunks: queue.SimpleQueue[Chunk | None] = queue.SimpleQueue()
     outcome: Future[Reply] = Future()
     outcome.set_running_or_notify_cancel()
@@ -176,34 +209,42 @@ async def _listen(response: Posted, listener: Callable[[Iterator[Chunk]], Any]) 
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    transcript, finished = Transcript(), False
+    transcript = Transcript()
+    finished: dict[int, bool] = {}
+    events = _events(response, mask)
     try:
-        async for event in _events(response):
+        async for event in mask.stream(events) if mask else events:
             if chunk := transcript.add(event):
-                _check_finish(chunk.finish_reason)
-                finished = finished or chunk.finish_reason is not None
+                for choice in event["choices"]:
+                    index = choice.get("index") or 0
+                    finished[index] = finished.get(index) or choice.get("finish_reason") is not None
                 chunks.put(chunk)
-            if outcome.done() and not finished:
+            if outcome.done() and finished and not any(finished.values()):
                 response.connection.close()  # vLLM stops generating when the connection goes.
                 break
         else:
-            if not finished:
+            if not (finished and all(finished.values())):
                 raise RetryableError("the stream ended before the answer did")
     finally:
         chunks.put(None)
     reply = await asyncio.wrap_future(outcome)
     reply.body = transcript.reply()
+    if mask:  # A tool call's arguments are whole only now.
+        reply.body = parse_body(mask.data(json.dumps(reply.body).encode()))
     return reply
 
 
-async def _events(response: Posted) -> AsyncIterator[dict[str, Any]]:
+async def _events(response: Posted, mask: KeyMask) -> AsyncIterator[dict[str, Any]]:
     pending = b""
     async for data in response.content.iter_any():
         *lines, pending = (pending + data).split(b"\n")
         for line in lines:
             payload = line.removeprefix(b"data:").strip()
-            if line.startswith(b"data:") and payload != b"[DONE]":
-                event = parse_body(payload)
-                if "error" in event:
+            if line.startswith(b"data:") and payload not in (b"", b"[DONE]"):
+                event = _loads(payload := mask.data(payload))
+                if not isinstance(event, dict):
+                    raise RetryableError(f"the stream's event is not a JSON object: {_excerpt(payload)}")
+                if event.get("error") is not None:
                     raise RetryableError(f"the stream broke off: {str(event['error'])[:500]}")
+                _validate_fields(event)
                 yield event

@@ -45,6 +45,12 @@ def error(status, message, kind="BadRequestError", param=None, headers=None):
     return web.json_response(body, status=status, headers=headers)
 
 
+def event_stream(*events):
+    """A whole streamed reply. An event that is text is sent as it is."""
+    lines = [event if isinstance(event, str) else json.dumps(event) for event in (*events, "[DONE]")]
+    return web.Response(text="".join(f"data: {line}\n\n" for line in lines), content_type="text/event-stream")
+
+
 class StandIn:
     def __init__(self, model=MODEL, record=True):
         self.model = self.root = model
@@ -57,6 +63,8 @@ class StandIn:
         self.intercept = lambda body, request: None
         """May return a web.Response, or a dict of fields for the reply's message."""
         self.requests = []
+        self.authorizations = set()
+        """Every Authorization header that any route was sent, and None if a request had none."""
         self.most_in_flight = self.tokens_streamed = self.answered = 0
         self.on_crash = None
         self._record = record
@@ -99,6 +107,7 @@ class StandIn:
         asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def _unauthorized(self, request):
+        self.authorizations.add(request.headers.get("Authorization"))
         if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         return None
@@ -107,6 +116,7 @@ class StandIn:
         return web.Response()
 
     async def _metrics(self, request):
+        self.authorizations.add(request.headers.get("Authorization"))
         cache = f'vllm:cache_config_info{{kv_cache_size_tokens="{self.cache_tokens}"}} 1.0\n'
         tokens = f'vllm:generation_tokens_total{{engine="0"}} {self.answered}.0\n'
         return web.Response(text=tokens + (cache if self.cache_tokens else ""))
