@@ -12,6 +12,7 @@ from typing import Any
 
 from beam_llm.cli import main as cli
 from beam_llm.cli.flags import add_flags, options_of, with_underscores
+from beam_llm.cli.terminal import escaped_output
 from beam_llm.core import storage
 from beam_llm.core.errors import BeamLLMError, ConfigurationError
 from beam_llm.dataflow.guard import Guard
@@ -32,7 +33,11 @@ def template_main(*, streaming: bool, arguments: Sequence[str] | None = None) ->
     in_launcher = "FLEX_TEMPLATE_PYTHON_PY_FILE" in os.environ
     if not (in_launcher or any(word.startswith("--template_location") for word in words)):
         return cli.main(["run", *words])
+    with escaped_output():
+        return _launch(words, streaming)
 
+
+def _launch(words: list[str], streaming: bool) -> int:
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     parser, folder = cli.Parser(allow_abbrev=False), None
     add_flags(parser, JobSpec)

@@ -9,21 +9,22 @@ import logging
 import signal
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from rich.console import Console
-
 from beam_llm.cli import template
 from beam_llm.cli.flags import add_flags, options_of, with_underscores
 from beam_llm.cli.plan import plan_command
 from beam_llm.cli.summary import summary_lines
+from beam_llm.cli.terminal import ProgressConsole, escaped_output, printable, showing_warnings, warn
 from beam_llm.cli.watch import Meter, watch
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, JobError, did_you_mean
 from beam_llm.core.options import ModelOptions
 from beam_llm.job.handle import InferenceRun
+from beam_llm.job.local import LocalRun
 from beam_llm.job.run import attach, launch, parse_job
 from beam_llm.job.spec import JobSpec
 
@@ -54,12 +55,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
             name = others[0].lstrip("-").partition("=")[0]
             raise ConfigurationError(f'unknown option "{name}".{did_you_mean(name, parsed.names)}')
         parsed.beam_flags = others
-        return int(parsed.command(parsed) or 0)
+        with escaped_output(), showing_warnings():
+            return int(parsed.command(parsed) or 0)
     except BeamLLMError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, ConfigurationError) else 1
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except Exception:  # Its message may quote a row.
+        print(printable(traceback.format_exc()), end="", file=sys.stderr)
+        return 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -110,8 +115,8 @@ def _run(parsed: argparse.Namespace) -> int:
     spec, beam_options = parse_job(options_of(parsed, JobSpec), parsed.beam_flags)
     if spec.wait is False and spec.is_local and spec.is_stream:
         raise ConfigurationError("wait: a local stream ends with this command. Leave --wait=false out.")
-    console = _console()
-    with console.status("Checking the job"):
+    console = ProgressConsole()
+    with console.spinner("Checking the job"):
         run = launch(spec, beam_options, detach=spec.wait is False)
     if spec.is_on_dataflow and not run.url:
         print("Described the job. Nothing was run.")
@@ -158,11 +163,13 @@ def _status(parsed: argparse.Namespace) -> int:
     run = _attach(parsed)
     print(f"{run.job_id}: {run.status}")
     if run.is_complete():
+        for warning in run.progress().warnings if isinstance(run, LocalRun) else ():
+            warn(warning)
         return 0 if run.status == "CANCELLED" else _conclude(run)
     progress = run.progress()
     print(Meter().describe(progress, time.monotonic()))
     for warning in progress.warnings:
-        print(f"warning: {warning}")
+        warn(warning)
     return 0
 
 
@@ -182,7 +189,7 @@ def _stage(parsed: argparse.Namespace) -> None:
     from beam_llm.models import stage_model
 
     options = ModelOptions.parse(**options_of(parsed, ModelOptions))
-    with _console().status(f"Staging {options.model_name}") as status:
+    with ProgressConsole().spinner(f"Staging {options.model_name}") as status:
         model = stage_model(
             options,
             parsed.destination,
@@ -205,9 +212,4 @@ def _install(parsed: argparse.Namespace) -> None:
     """Install vLLM for CPU in a private venv."""
     from beam_llm.engine.install import install_engine
 
-    print(install_engine(allow_community_build=parsed.allow_community_build, say=_console().print))
-
-
-def _console() -> Console:
-    """For progress, which goes to standard error. Users' text is never markup."""
-    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    print(install_engine(allow_community_build=parsed.allow_community_build, say=ProgressConsole().print))

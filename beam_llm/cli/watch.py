@@ -12,6 +12,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from beam_llm.cli.terminal import escaped_output, printable, warn
 from beam_llm.core.progress import Progress
 from beam_llm.job.handle import InferenceRun
 
@@ -55,19 +56,17 @@ def rows_done(progress: Progress) -> int:
 
 def watch(run: InferenceRun, console: Console, interval: float) -> None:
     """Returns when the job has ended."""
-    meter, warned = Meter(), set()
+    meter = Meter()
     started = last_line = time.monotonic()
     last_status, spinner = "", Spinner("dots")
-    with Live(console=console, transient=True, auto_refresh=False) as live:
+    with Live(console=console, transient=True, auto_refresh=False) as live, escaped_output():
         while True:
             ended, progress, now = run.is_complete(), run.progress(), time.monotonic()
             for warning in progress.warnings:
-                if warning not in warned:
-                    warned.add(warning)
-                    console.print(f"warning: {warning}")
+                warn(warning)
             if ended:
                 return
-            text = meter.describe(progress, now)
+            text = printable(meter.describe(progress, now))
             if console.is_terminal:
                 live.update(_display(progress, text, now - started, spinner), refresh=True)
             elif (progress.status and progress.status != last_status) or now - last_line > _LINE_EVERY_SECS:
