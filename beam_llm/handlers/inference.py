@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from apache_beam.ml.inference.base import ModelHandler, PredictionResult, RunInf
 from beam_llm.batching.batches import Batch, timestamp_at
 from beam_llm.batching.config import PrefixBatchingConfig, as_config
 from beam_llm.batching.transform import BatchByPrefix
-from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.errors import ConfigurationError, EngineError
 from beam_llm.handlers.failure import Failure
 from beam_llm.handlers.vllm import EngineHandler
 from beam_llm.inference.send import close_with_pipeline
@@ -23,8 +24,8 @@ class PrefixAwareRunInference(RunInference):
 
     It takes the same arguments, and any handler. Results keep their elements' timestamps and
     windows. With our handlers and `with_exception_handling`, each failed request is a dead letter
-    by itself, shaped as a batch of one, and a failure of the engine or the configuration still
-    fails the pipeline.
+    by itself, shaped as a batch of one, and so is each element of a batch on which a subclass
+    raises. A failure of the engine or the configuration still fails the pipeline.
 
     Args:
         prefix_batching_config: For a handler that has none of its own.
@@ -71,7 +72,10 @@ class PrefixAwareRunInference(RunInference):
         if not fails_by_batch and (timeout := (dead_letters or {}).get("timeout")):
             # Beam's own would count the engine's start, and fail whole batches.
             arguments["inference_args"] = {"timeout": timeout, **(arguments.get("inference_args") or {})}
-        infer = RunInference(_Timed(handler, in_order=len(leaves) == 1), **arguments)
+        caught = () if dead_letters is None else dead_letters.get("exc_class", Exception)
+        caught = caught if isinstance(caught, tuple) else (caught,)
+        timed = _Timed(handler, in_order=len(leaves) == 1, caught=() if fails_by_batch else caught)
+        infer = RunInference(timed, **arguments)
 
         elements, bad_inputs = self._apply(elements, handler.get_preprocess_fns(), "Preprocess")
         batches, failed = elements | BatchByPrefix(self._settings(ours)), None
@@ -82,12 +86,11 @@ class PrefixAwareRunInference(RunInference):
             results = batches | "Infer" >> infer
         results = results | "RestoreTimestamps" >> beam.MapTuple(_at_timestamp)
         if ours and dead_letters is not None:
-            limits = {name: dead_letters[name] for name in ("exc_class", "threshold") if name in dead_letters}
-            split = beam.Map(_raise_failure).with_exception_handling(**limits)
-            results, refused = results | "SplitFailures" >> split
-            refused = refused | "AsDeadLetters" >> beam.MapTuple(
-                lambda result, why: ([_example(result)], why)
+            split = beam.Map(_raise_failure).with_exception_handling(
+                exc_class=(*caught, _BatchError), threshold=dead_letters.get("threshold", 1)
             )
+            results, refused = results | "SplitFailures" >> split
+            refused = refused | "AsDeadLetters" >> beam.MapTuple(_dead_letter)
             failed = refused if failed is None else (failed, refused) | beam.Flatten()
         if self._monitor is not None:
             _ = results | "Monitor" >> self._monitor
@@ -123,10 +126,30 @@ class PrefixAwareRunInference(RunInference):
         return dataclasses.replace(config, **{name: given[name] for name in names if given.get(name)})
 
 
-class _Timed:
-    """A handler as the inner `RunInference` sees it: fed with batches, and giving (timestamp, result)."""
+@dataclasses.dataclass(frozen=True)
+class _FailedElement:
+    """Stands for the result of an element on whose batch the handler raised."""
 
-    def __init__(self, handler: ModelHandler, in_order: bool) -> None:
+    element: Any
+    why: tuple[type, str, list[str]]
+    """As in Beam's dead letters. The exception itself might not survive pickling."""
+
+
+class _BatchError(Exception):
+    """Sends a `_FailedElement` to the dead letters."""
+
+
+class _Timed:
+    """A handler as the inner `RunInference` sees it: fed with batches, and giving (timestamp, result).
+
+    Beam's own exception handling cannot leave out a class, and a dead engine must fail the pipeline.
+    So the exceptions in `caught` are caught here.
+    """
+
+    def __init__(
+        self, handler: ModelHandler, in_order: bool, caught: tuple[type[BaseException], ...]
+    ) -> None:
+        self._caught = caught
         self._handler = handler
         self._in_order = in_order
 
@@ -147,8 +170,15 @@ class _Timed:
     def run_inference(
         self, batch: Batch, model: Any, inference_args: Any = None
     ) -> Iterable[tuple[int, Any]]:
-        results = list(self._handler.run_inference(batch, model, inference_args))
-        if self._in_order and len(results) == len(batch):
+        elements = list(zip(batch.timestamps, batch, strict=True))  # The handler may change its batch.
+        try:
+            results = list(self._handler.run_inference(batch, model, inference_args))
+        except (ConfigurationError, EngineError):
+            raise
+        except self._caught as error:
+            why = (type(error), repr(error), traceback.format_exception(error))
+            return [(micros, _FailedElement(element, why)) for micros, element in elements]
+        if self._in_order and len(results) == len(elements):
             return list(zip(batch.timestamps, results, strict=True))
         return [(min(batch.timestamps), result) for result in results]
 
@@ -169,11 +199,17 @@ def _at_timestamp(micros: int, result: Any) -> Any:
 
 
 def _raise_failure(result: Any) -> Any:
-    inference = (result if isinstance(result, PredictionResult) else result[1]).inference
-    if isinstance(inference, Failure):
-        raise copy.copy(inference.error)
+    """A subclass's results may be of any type, and then pass as they are."""
+    if isinstance(result, _FailedElement):
+        raise _BatchError
+    is_keyed = type(result) is tuple and len(result) == 2
+    prediction = result[1] if is_keyed else result
+    if isinstance(prediction, PredictionResult) and isinstance(prediction.inference, Failure):
+        raise copy.copy(prediction.inference.error)
     return result
 
 
-def _example(result: Any) -> Any:
-    return result.example if isinstance(result, PredictionResult) else (result[0], result[1].example)
+def _dead_letter(result: Any, why: Any) -> tuple[list[Any], Any]:
+    if isinstance(result, _FailedElement):
+        return [result.element], result.why
+    return [result.example if isinstance(result, PredictionResult) else (result[0], result[1].example)], why

@@ -1,8 +1,11 @@
 """Drop-in replacements for Beam's two vLLM handlers."""
 
+import asyncio
+import copy
 import functools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import pydantic
@@ -19,10 +22,11 @@ from beam_llm.core.options import EngineOptions
 from beam_llm.core.request import STREAM_FIELDS, Api, Request, as_messages, encode, flatten_params, row_params
 from beam_llm.core.response import Response, sum_tokens
 from beam_llm.core.texts import read_text
-from beam_llm.engine.client import Engine, engine_for
+from beam_llm.engine.client import engine_for
 from beam_llm.engine.spec import EngineSpec
 from beam_llm.engine.wire import ROUTES, Call, Reply
 from beam_llm.handlers.failure import Failure
+from beam_llm.handlers.server import ModelServer
 from beam_llm.handlers.stock import VLLMChatModelHandler, VLLMCompletionsModelHandler
 from beam_llm.tasks.formatters import load_formatter
 
@@ -47,6 +51,7 @@ class EngineHandler(ModelHandler):
     is_ordered = False
     """Whether `PrefixAwareRunInference` feeds it."""
     _reply_type: Any
+    _initial_attributes: dict[str, Any]
     _chat_template_path: str | None = None
     _advised = False
 
@@ -76,8 +81,21 @@ class EngineHandler(ModelHandler):
         template = self._chat_template_path and read_text(self._chat_template_path, "chat_template_path")
         return EngineSpec.resolve(self._options, self.api, template)
 
-    def load_model(self) -> Engine:
-        return engine_for(self.spec)
+    def load_model(self) -> ModelServer:
+        self._refuse_changed_attributes()
+        return ModelServer(self.spec, self.api)
+
+    def _stock_attributes(self) -> dict[str, Any]:
+        """Beam's handlers read these as the server starts, so a subclass may set them later."""
+        return {name: copy.copy(getattr(self, name)) for name in ("_model_name", "_vllm_server_kwargs")}
+
+    def _refuse_changed_attributes(self) -> None:
+        for name, value in self._stock_attributes().items():
+            if value != self._initial_attributes[name]:
+                raise ConfigurationError(
+                    f"{type(self).__name__} changes self.{name}, which would do nothing. "
+                    f"Pass {name[1:]} to super().__init__() instead."
+                )
 
     def share_model_across_processes(self) -> bool:
         """The server is shared through its supervisor, with no proxy between us and it."""
@@ -86,6 +104,7 @@ class EngineHandler(ModelHandler):
     def validate_inference_args(self, inference_args: Mapping[str, Any] | None) -> None:
         """Beam calls this as it builds the pipeline, so it is also when the model is pinned."""
         self._split(inference_args)
+        self._refuse_changed_attributes()
         _ = self.spec
 
     def batch_elements_kwargs(self) -> Mapping[str, Any]:
@@ -98,8 +117,35 @@ class EngineHandler(ModelHandler):
         return super().batch_elements_kwargs()
 
     def run_inference(
-        self, batch: Sequence[Any], model: Engine, inference_args: Mapping[str, Any] | None = None
+        self, batch: Sequence[Any], model: ModelServer, inference_args: Mapping[str, Any] | None = None
     ) -> Iterable[PredictionResult]:
+        # Only a subclass's coroutine gets a loop, since a notebook's thread already runs one.
+        if type(self)._async_run_inference is not EngineHandler._async_run_inference:
+            return asyncio.run(self._async_run_inference(batch, model, inference_args))
+        done, results = self._submit(batch, model, inference_args)
+        done.result()
+        return results()
+
+    async def _async_run_inference(
+        self, batch: Sequence[Any], model: ModelServer, inference_args: Mapping[str, Any] | None = None
+    ) -> Iterable[PredictionResult]:
+        """The hook that subclasses of Beam's handlers override."""
+        done, results = self._submit(batch, model, inference_args)
+        try:
+            await asyncio.shield(asyncio.wrap_future(done))
+        finally:
+            engine_for(self.spec).cancel([done])  # If the subclass gave up waiting.
+        return results()
+
+    def _submit(
+        self, batch: Sequence[Any], model: object, inference_args: Mapping[str, Any] | None
+    ) -> tuple[Future[None], Callable[[], list[PredictionResult]]]:
+        """Sends the batch. Once the future is done, the function gives the results."""
+        if type(model).__name__ == "_VLLMModelServer":
+            raise ConfigurationError(
+                f"{type(self).__name__}.load_model() starts Beam's vLLM server, which this handler would "
+                "not use. Return super().load_model() instead."
+            )
         shared, transport = self._split(inference_args)
         order = list(range(len(batch)))
         if self._sorts and not isinstance(batch, Batch):
@@ -112,11 +158,15 @@ class EngineHandler(ModelHandler):
             except RowError as error:
                 replies[index] = Reply(error=error)
         sent = list(calls)
+
+        def results() -> list[PredictionResult]:
+            progress.count({"requests": len(sent), **sum_tokens(replies[index].body for index in sent)})
+            return [PredictionResult(x, self._inference(x, replies[i])) for i, x in enumerate(batch)]
+
         # Under a keyed handler of several models, `model` is a proxy to another process.
         engine = engine_for(self.spec)
-        engine.submit(list(calls.values()), lambda at, reply: replies.update({sent[at]: reply})).result()
-        progress.count({"requests": len(sent), **sum_tokens(replies[index].body for index in sent)})
-        return [PredictionResult(x, self._inference(x, replies[i])) for i, x in enumerate(batch)]
+        done = engine.submit(list(calls.values()), lambda at, reply: replies.update({sent[at]: reply}))
+        return done, results
 
     def _call(self, example: Any, shared: Mapping[str, Any], transport: Mapping[str, Any]) -> Call:
         """Raises `RowError`."""
@@ -193,6 +243,7 @@ class CompletionsModelHandler(EngineHandler, VLLMCompletionsModelHandler):
         kwargs["vllm_server_kwargs"] = vllm_server_kwargs or None
         stock = self._configure(model_name, prefix_batching_config, output_formatter, kwargs)
         VLLMCompletionsModelHandler.__init__(self, model_name, **stock)
+        self._initial_attributes = self._stock_attributes()
 
 
 class ChatModelHandler(EngineHandler, VLLMChatModelHandler):
@@ -219,6 +270,7 @@ class ChatModelHandler(EngineHandler, VLLMChatModelHandler):
         kwargs["vllm_server_kwargs"] = vllm_server_kwargs or None
         stock = self._configure(model_name, prefix_batching_config, output_formatter, kwargs)
         VLLMChatModelHandler.__init__(self, model_name, chat_template_path, **stock)
+        self._initial_attributes = self._stock_attributes()
 
 
 def _is_token_list(prompt: Any) -> bool:
