@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import hashlib
 import itertools
-import logging
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,13 +15,14 @@ from google.cloud import bigquery
 from beam_llm.connectors.base import Sink, Staged, Write
 from beam_llm.connectors.bigquery.errors import explained
 from beam_llm.connectors.bigquery.names import parse_table, table_id
+from beam_llm.connectors.bigquery.policies import refuse_to_drop_policies
 from beam_llm.connectors.bigquery.staging import plan_staging, staging_name
 from beam_llm.connectors.bigquery.values import encode_record, fit_bigquery
 from beam_llm.connectors.files import storage
+from beam_llm.core import progress
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError
 
-_LOG = logging.getLogger(__name__)
 # A day more than the longest batch job that Dataflow allows.
 _STAGING_LIFE = datetime.timedelta(days=11)
 _DISPOSITIONS = {"append": "WRITE_APPEND", "overwrite": "WRITE_TRUNCATE"}
@@ -69,10 +69,15 @@ class BigQuerySink(Sink):
             region = self._region(client)
             client.delete_table(self.create_staging(write))
             client.query("SELECT 1", bigquery.QueryJobConfig(dry_run=True), location=region)
+            self._check_policies(client, write)
         with storage.explained(f"write to --temp_location {self._temp_location}"):
             with storage.create(probe := f"{self._temp_folder(write)}/probe"):
                 pass
             storage.remove(probe)
+
+    def _check_policies(self, client: bigquery.Client, write: Write) -> None:
+        if write.operation == "overwrite" and self._existing(client):
+            refuse_to_drop_policies(client, self._table)
 
     def has_rows(self) -> bool:
         with explained(f"read {self.name}"), self._client() as client:
@@ -120,7 +125,7 @@ class BigQuerySink(Sink):
             if job_id := self._next_job_id(client, location, write):
                 self._copy(client, job_id, location, sum(part.rows for part in staged), write)
             else:
-                _LOG.warning('%s already has the commit "%s", so nothing was added.', self.name, write.token)
+                progress.warn(f'{self.name} already has the commit "{write.token}", so nothing was added.')
 
     def _next_job_id(self, client: bigquery.Client, location: str, write: Write) -> str | None:
         """None if the token has committed. A job that failed keeps its name too, so names are numbered."""
@@ -142,6 +147,7 @@ class BigQuerySink(Sink):
                 f"the staging table {table_id(staging.reference)} has {staging.num_rows} rows, not {rows}. "
                 "Run the job again."
             )
+        self._check_policies(client, write)  # One may have been added during the job.
         config = bigquery.CopyJobConfig(write_disposition=_DISPOSITIONS[write.operation])
         if staging.encryption_configuration:
             config.destination_encryption_configuration = staging.encryption_configuration
