@@ -12,7 +12,7 @@ from beam_llm.job.spec import LAUNCH_OPTIONS, STREAM_ONLY, JobSpec
 
 _BATCH_ONLY = (
     *("input_query", "input_format", "csv_delimiter", "encoding", "limit"),
-    *("table_operation", "run_id", "max_error_rate", "report", "flex_start"),
+    *("table_operation", "run_id", "max_error_rate", "report", "flex_start", "escape_formulas"),
 )
 _DESCRIPTIONS = {
     "batch": "Answers every row of a table with an open LLM, and commits the result all at once.",

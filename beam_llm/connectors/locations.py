@@ -1,19 +1,23 @@
 """Picks the connector for a location. Each is imported only when it is used."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from beam_llm.connectors.base import Sink, Source
 from beam_llm.connectors.bigquery import is_bigquery
+from beam_llm.connectors.files.formats import format_of
 from beam_llm.connectors.pubsub_names import is_pubsub
 from beam_llm.connectors.streams import StreamSink
+from beam_llm.core import progress
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.options import InputOptions
 from beam_llm.schemas import table_schema
 
 DELTA = "delta:"
+_LIKE_A_TABLE = re.compile(r"[a-z][a-z0-9-]+:[A-Za-z_]\w*\.\w+")
 _FILE_OPTIONS = ("input_format", "input_schema", "csv_delimiter", "encoding")
 
 
@@ -65,7 +69,13 @@ def open_source(
     return BigQuerySource(location, query=options.input_query, **vars(cloud))
 
 
-def open_sink(location: str, cloud: Cloud) -> Sink:
+def is_csv(location: str) -> bool:
+    """Whether the output is CSV or TSV, in which a spreadsheet would run a formula."""
+    is_file = not (is_pubsub(location) or location.startswith(DELTA) or is_bigquery(location))
+    return is_file and format_of(location.rstrip("/")) in ("csv", "tsv")
+
+
+def open_sink(location: str, cloud: Cloud, *, escape_formulas: bool = True) -> Sink:
     if is_pubsub(location):
         raise ConfigurationError(
             f"a batch job commits all its rows at once, which Pub/Sub ({location}) cannot do. "
@@ -81,7 +91,11 @@ def open_sink(location: str, cloud: Cloud) -> Sink:
         return BigQuerySink(location, **vars(cloud))
     from beam_llm.connectors.files import FileSink
 
-    return FileSink(location)
+    if _LIKE_A_TABLE.fullmatch(location):
+        progress.warn(
+            f"{location} is taken for a file. Write bq://{location} for BigQuery, or ./{location} for a file."
+        )
+    return FileSink(location, escape_formulas=escape_formulas)
 
 
 def open_stream_sink(location: str, cloud: Cloud, window_secs: float) -> StreamSink:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from beam_llm.connectors.base import Sink, Source, Write
-from beam_llm.connectors.locations import Cloud, open_sink, open_source
+from beam_llm.connectors.locations import Cloud, is_csv, open_sink, open_source
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.progress import monitor_for
@@ -53,7 +53,9 @@ def prepare_batch(
     started, attempt = time.time(), uuid.uuid4().hex
     if spec.is_local and not spec.endpoint:
         find_vllm(spec.vllm_executable)
-    sink = open_sink(spec.output_table, Cloud.of(beam_options))
+    if not is_csv(spec.output_table):
+        spec.refuse("escape_formulas", because="unless the output is CSV or TSV")
+    sink = open_sink(spec.output_table, Cloud.of(beam_options), escape_formulas=spec.escape_formulas)
     source, workload = open_input(spec, beam_options)
     engine = workload.tasks[0].engine
     if clash := next(filter(sink.replaces, source.places()), None):

@@ -24,6 +24,7 @@ class JobOptions(Options):
     output_table: Location = option(..., "The table to write, named as `input_source` is.")
     table_operation: Literal["overwrite", "append"] = option("overwrite", "What to do with the rows there.")
     partition_by: Names = option((), "The columns to partition a Delta or BigQuery output by.")
+    escape_formulas: bool = option(True, "CSV and TSV: put `'` before text that a spreadsheet would run.")
     window_secs: PositiveFloat = option(60.0, "Streams: how often a Delta output commits.")
     run_id: str | None = option(None, "Names the run's commit. One name never commits twice.", min_length=1)
     max_error_rate: float | None = option(
@@ -50,6 +51,8 @@ class JobSpec(DataflowOptions, JobOptions, GenerateSpec, InputOptions):
             raise ConfigurationError("input_source: is required, unless there is an input_query")
         if not self.is_stream:
             self.refuse("window_secs", because="in a batch job, which commits once")
+        else:
+            self.refuse("escape_formulas", because="in a stream, which writes no CSV or TSV")
         if not self.is_on_dataflow:
             self.refuse(*DataflowOptions.model_fields, because='unless runner is "DataflowRunner"')
         if self.endpoint:

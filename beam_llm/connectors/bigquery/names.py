@@ -4,6 +4,7 @@ import re
 
 from google.cloud.bigquery import DatasetReference, TableReference
 
+from beam_llm.connectors.files.formats import format_of
 from beam_llm.core.errors import ConfigurationError
 
 # An older project's id begins with its domain, as in example.com:sales.
@@ -13,10 +14,15 @@ _IN_PROJECT = r"(?P<dataset>[A-Za-z0-9_]+)\.(?P<table>[\w -]+)"
 
 
 def is_bigquery(location: str) -> bool:
-    """Whether the location is meant as a BigQuery table, well formed or not."""
-    if location.startswith("delta:"):
+    """Whether the location is meant as a BigQuery table, well formed or not.
+
+    A name with a file's ending, such as `run-10:30.jsonl`, is a file unless it starts with `bq://`.
+    """
+    if location.startswith("bq://"):
+        return True
+    if location.startswith("delta:") or format_of(location):
         return False
-    return location.startswith("bq://") or bool(re.fullmatch(rf"{_PROJECT}:[^/\\:]+", location))
+    return bool(re.fullmatch(rf"{_PROJECT}:[^/\\:]+", location))
 
 
 def parse_table(location: str) -> TableReference:

@@ -20,7 +20,7 @@ from beam_llm.connectors.files import storage
 from beam_llm.connectors.files.formats import format_of, is_gzip
 from beam_llm.connectors.files.ledger import Ledger
 from beam_llm.connectors.files.storage import File
-from beam_llm.connectors.files.writers import WRITERS, Writer
+from beam_llm.connectors.files.writers import UNESCAPED_WRITERS, WRITERS, Writer
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError
 from beam_llm.core.storage import make_private_folder
@@ -33,14 +33,15 @@ class FileSink(Sink):
     joining them if there is to be one file.
     """
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, escape_formulas: bool = True) -> None:
         self.name = path
         absolute = storage.absolute(path)
         # Writing through a link replaces the file that it points to, not the link.
         self._path = storage.canonical(absolute)
         self._folder, _, name = self._path.rpartition("/")
         self._format = _output_format(absolute)
-        self._writer, self._zipped = WRITERS[self._format], is_gzip(absolute)
+        writers = WRITERS if escape_formulas else {**WRITERS, **UNESCAPED_WRITERS}
+        self._writer, self._zipped = writers[self._format], is_gzip(absolute)
         if name.count("*") > 1 or "*" in self._folder:
             raise ConfigurationError(f"{path}: an output takes one *, in its file name, as in out-*.jsonl.")
         self._prefix, star, self._suffix = name.partition("*")

@@ -130,6 +130,7 @@ class JsonArrayWriter(JsonLinesWriter):
 
 class CsvWriter(_TextWriter):
     delimiter = ","
+    escapes_formulas = True
 
     def __init__(self, stream: BinaryIO, schema: pa.Schema) -> None:
         super().__init__(stream, schema)
@@ -183,11 +184,19 @@ class CsvWriter(_TextWriter):
 
     @classmethod
     def _line(cls, values: Sequence[Any]) -> bytes:
-        return cls.delimiter.join(map(_cell, values)).encode()
+        return cls.delimiter.join(map(_cell, values, itertools.repeat(cls.escapes_formulas))).encode()
 
 
 class TsvWriter(CsvWriter):
     delimiter = "\t"
+
+
+class _UnescapedCsvWriter(CsvWriter):
+    escapes_formulas = False
+
+
+class _UnescapedTsvWriter(TsvWriter):
+    escapes_formulas = False
 
 
 class ParquetWriter(Writer):
@@ -253,6 +262,7 @@ WRITERS: Mapping[str, type[Writer]] = {
     "tsv": TsvWriter,
     "parquet": ParquetWriter,
 }
+UNESCAPED_WRITERS: Mapping[str, type[Writer]] = {"csv": _UnescapedCsvWriter, "tsv": _UnescapedTsvWriter}
 
 
 def _head(file: File) -> bytes:
@@ -260,12 +270,12 @@ def _head(file: File) -> bytes:
         return text.head.removeprefix(codecs.BOM_UTF8)
 
 
-def _cell(value: Any) -> str:
+def _cell(value: Any, escape: bool) -> str:
     if value is None:
         return ""
     text = json_ready(value)
     if not isinstance(text, str):
         text = dump_json(text).decode()
-    elif not isinstance(value, float) and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+    elif escape and not isinstance(value, float) and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if not text or _NEEDS_QUOTES.search(text) else text
