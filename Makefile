@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-real test-rest lint bench peers install engine
+.PHONY: demo test test-real test-rest test-wheel lint bench peers install engine
 
 demo: engine
 	$(BIN)/beam-llm run --input examples/data/questions.jsonl --output out/answers.jsonl --model $(MODEL) \
@@ -18,13 +18,17 @@ test-real: engine
 	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.txt' --include model.safetensors
 	$(BIN)/pytest -q tests/real
 
-test-rest: lint
+test-rest: lint test-wheel
 	$(BIN)/pytest -q --ignore tests/real
+
+test-wheel: install
+	UV=$(BIN)/uv PYTHON=$(BIN)/python tests/wheel/run.sh
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/deptry beam_llm pipelines
 	UV=$(BIN)/uv docker/lock.sh --check
 
 # For its options: make bench ARGS=--help
