@@ -45,7 +45,8 @@ class OwnClient(CompletionsModelHandler):
     async def _async_run_inference(self, batch, model, inference_args=None):
         model.check_connectivity()
         async with getAsyncVLLMClient(model.get_server_port()) as client:
-            replies = [await client.completions.create(model=self._model_name, prompt=text) for text in batch]
+            create = client.completions.create
+            replies = [await create(model=self._model_name, prompt=f"own {text}") for text in batch]
         return list(map(PredictionResult, batch, replies))
 
 
@@ -110,7 +111,7 @@ def test_a_coroutine_that_is_cancelled_gives_up_its_place(server):
 def test_a_subclass_can_reach_the_server_by_its_port(server, managed, is_managed):
     handler = OwnClient(**managed.options()) if is_managed else OwnClient(MODEL, endpoint=server.url)
 
-    assert texts(infer(["a"], PrefixAwareRunInference(handler))) == [answer_to("a")]
+    assert texts(infer(["a"], PrefixAwareRunInference(handler))) == [answer_to("own a")]
     assert managed.survivors() == []
 
 
