@@ -8,13 +8,14 @@ from beam_llm.core.storage import make_private_folder
 
 
 def cache_home() -> Path:
-    """The folder for the CPU engine, models and default checkpoints. It is made for its owner alone."""
+    """The folder for the CPU engine, models and default checkpoints. Whoever writes there makes it.
+
+    The default one is closed to other users. One that the user chose may be shared on purpose.
+    """
     if chosen := os.environ.get("BEAM_LLM_HOME"):
-        home = Path(chosen).expanduser().absolute()
-    else:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "beam-llm"
-    # A folder that the user made may be shared on purpose. One that cannot be made fails whoever writes.
+        return Path(chosen).expanduser().absolute()
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "beam-llm"
     with suppress(OSError):
-        if not (chosen and home.exists()):
+        if home.is_dir():
             make_private_folder(home)
     return home
