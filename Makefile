@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-real test-rest test-wheel lint bench peers install engine
+.PHONY: demo test test-real test-rest test-wheel chaos lint bench peers install engine
 
 demo: engine
 	$(BIN)/beam-llm run --input examples/data/questions.jsonl --output out/answers.jsonl --model $(MODEL) \
@@ -16,13 +16,18 @@ test: install
 # Tests reach loopback only, so their model is downloaded first.
 test-real: engine
 	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.txt' --include model.safetensors
-	$(BIN)/pytest -q tests/real
+	$(BIN)/pytest -q tests/real tests/release
 
 test-rest: lint test-wheel
-	$(BIN)/pytest -q --ignore tests/real
+	$(BIN)/pytest -q --ignore tests/real --ignore tests/release
 
 test-wheel: install
 	UV=$(BIN)/uv PYTHON=$(BIN)/python tests/wheel/run.sh
+
+# Every crash point, which takes hours. For a part of them: make chaos PART=2/8
+PART ?= 1/1
+chaos: install
+	CHAOS_PART=$(PART) $(BIN)/pytest -q -s tests/chaos
 
 lint: install
 	$(BIN)/ruff check .

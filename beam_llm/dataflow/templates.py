@@ -46,7 +46,7 @@ def write_template(path: str, image: str, metadata: Mapping[str, Any], defaults:
         default_environment=environment,
     )
     try:
-        storage.write(path, f"{json.dumps(as_json(template), indent=2)}\n".encode())
+        storage.write(path, f"{json.dumps(as_json(template), indent=2)}\n".encode(), private=False)
     except Exception as error:  # Each file system has errors of its own.
         raise ConfigurationError(f"cannot write {path} ({error}). Check the bucket and your roles.") from None
 

@@ -34,6 +34,11 @@ class Engine:
         return self._pool.servers.notes if self._pool else ()
 
     @property
+    def servers(self) -> Servers:
+        """Asking for them downloads a managed model."""
+        return self._open().servers
+
+    @property
     def backlog(self) -> int:
         """How many submitted calls, from all threads, wait for a place among those in flight."""
         return pool.dispatcher.waiting if (pool := self._pool) else 0

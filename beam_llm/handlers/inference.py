@@ -65,7 +65,6 @@ class PrefixAwareRunInference(RunInference):
         ours = [leaf for leaf in leaves if isinstance(leaf, EngineHandler)]
         for leaf in ours:
             leaf.is_ordered = True
-            close_with_pipeline(elements.pipeline, leaf.spec)
 
         arguments = dict(self._arguments)
         fails_by_batch = dead_letters is not None and len(ours) < len(leaves)
@@ -84,6 +83,8 @@ class PrefixAwareRunInference(RunInference):
             failed = letters.failed_inferences
         else:
             results = batches | "Infer" >> infer
+        for leaf in ours:  # Only now, since `inference_args` may have changed which engine it needs.
+            close_with_pipeline(elements.pipeline, leaf.spec)
         results = results | "RestoreTimestamps" >> beam.MapTuple(_at_timestamp)
         if ours and dead_letters is not None:
             split = beam.Map(_raise_failure).with_exception_handling(

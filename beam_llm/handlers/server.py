@@ -27,7 +27,7 @@ class ModelServer:
                     f"get_server_port() is for a server at http://localhost:PORT/v1, and endpoint is "
                     f"{url.geturl()}. Give your client that URL, or call super().run_inference()."
                 )
-        servers = engine_for(self._spec)._open().servers
+        servers = engine_for(self._spec).servers
         replica = next(self._turns) % servers.count
         base_url = servers.current_url(replica) if isinstance(servers, ManagedServers) else urls[replica]
         return urlsplit(base_url).port or 80

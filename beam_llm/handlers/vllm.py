@@ -103,9 +103,9 @@ class EngineHandler(ModelHandler):
 
     def validate_inference_args(self, inference_args: Mapping[str, Any] | None) -> None:
         """Beam calls this as it builds the pipeline, so it is also when the model is pinned."""
-        self._split(inference_args)
+        shared, _ = self._split(inference_args)
         self._refuse_changed_attributes()
-        _ = self.spec
+        self.spec = self.spec.for_requests(shared)
 
     def batch_elements_kwargs(self) -> Mapping[str, Any]:
         if self._sorts and not self.is_ordered and not EngineHandler._advised:

@@ -109,6 +109,8 @@ class Checkpoint:
         data = pa.BufferOutputStream()
         table = pa.table(dict(zip(types, columns, strict=True)))
         pq.write_table(table, data, compression="zstd", write_statistics=False, write_page_checksum=True)
+        if storage.is_local(self.root) and not storage.exists(self.root):
+            storage.make_private_folder(self.root)
         storage.write(f"{self._folder(number)}/{uuid.uuid4().hex}.parquet", data.getvalue().to_pybytes())
 
     def remove(self, attempts: Iterable[str]) -> None:

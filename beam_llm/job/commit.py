@@ -101,7 +101,7 @@ def write_report(context: CommitContext, status: str, details: dict[str, Any]) -
     own, *users = context.report_paths
     for path in users:
         try:
-            storage.write(path, f"{text}\n".encode())
+            storage.write(path, f"{text}\n".encode(), private=False)
         except Exception as error:  # That must not hide how the job ended.
             progress.warn(f"Could not write the report {path} ({error})")
     storage.write(own, f"{text}\n".encode())

@@ -41,7 +41,8 @@ def launch_local(spec: JobSpec, beam_options: Mapping[str, Any], detach: bool) -
     _forget_old_runs()
     run = LocalRun(f"{PREFIX}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
     with _explaining_disk_errors():
-        run.folder.mkdir(mode=0o700, parents=True)
+        storage.make_private_folder(_runs())
+        run.folder.mkdir(mode=0o700)
         fcntl.flock(alive := (run.folder / "alive").open("a"), fcntl.LOCK_EX)
         (run.folder / "log").touch()
     try:

@@ -93,6 +93,8 @@ def prepare_batch(
     if spec.report:
         _check_report(storage.absolute(spec.report), source, sink)
     try:
+        if storage.is_local(root) and not storage.exists(root):
+            storage.make_private_folder(root)
         record.save()
     except Exception as error:  # Each file system has errors of its own.
         raise ConfigurationError(
@@ -165,6 +167,6 @@ def _check_report(path: str, source: Source, sink: Sink) -> None:
     if sink.replaces(path) or path in source.places():
         raise ConfigurationError(f"report {path} is the job's input or output. Choose another file.")
     try:
-        storage.write(path, b'{"status": "RUNNING"}\n')
+        storage.write(path, b'{"status": "RUNNING"}\n', private=False)
     except Exception as error:  # Each file system has errors of its own.
         raise ConfigurationError(f"report: cannot write {path} ({error}).") from None

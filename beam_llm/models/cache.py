@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from beam_llm.core import storage
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, EngineError
 from beam_llm.core.options import ModelOptions
 from beam_llm.core.paths import cache_home
@@ -59,6 +60,8 @@ def fetch_model(
         if not entry.is_published():
             from filelock import FileLock  # Slow to load, and only a download needs it.
 
+            if not options.model_cache_dir:
+                storage.make_private_folder(root.parent)
             entry.home.mkdir(parents=True, exist_ok=True)
             with FileLock(entry.folder.with_suffix(".lock"), timeout=options.download_timeout_secs):
                 if not entry.is_published():

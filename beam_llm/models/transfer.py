@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 
+from beam_llm.core import progress
 from beam_llm.core.errors import BeamLLMError, EngineError
 from beam_llm.models.base import ModelFile, ModelStore, SlicedStore, WholeFileSource, describe_error
 from beam_llm.models.checksums import is_intact
@@ -175,7 +176,7 @@ class _Copy:
             if self._slices_left:
                 return
         if not is_intact(self.path, self.file):
-            _LOG.warning("The download of %s is corrupt, and is discarded.", self.file.name)
+            progress.warn(f"The download of {self.file.name} is corrupt, and is discarded.")
             self.path.unlink()
             return
         with self.path.open("rb") as stream:

@@ -29,7 +29,7 @@ def test_threads_share_one_limit_on_requests_in_flight(server):
 def test_a_small_cache_narrows_the_default_window(server, cache_tokens, window):
     server.cache_tokens = cache_tokens
 
-    assert engine(endpoint=server.url)._open().servers.max_in_flight == window
+    assert engine(endpoint=server.url).servers.max_in_flight == window
 
 
 def test_a_refusal_affects_its_own_request_and_is_not_retried(server):

@@ -1,6 +1,5 @@
 """Commits staged files to a table's log, exactly once."""
 
-import logging
 import posixpath
 import random
 import tempfile
@@ -17,13 +16,13 @@ from beam_llm.connectors.delta import writer
 from beam_llm.connectors.delta.layout import Layout, plan_layout
 from beam_llm.connectors.delta.table import TablePath, open_table, table_root
 from beam_llm.connectors.files import storage
+from beam_llm.core import progress
 from beam_llm.core.arrow import fit_arrow
 from beam_llm.core.errors import ConfigurationError, JobError
 
 if TYPE_CHECKING:
     from deltalake import CommitProperties, DeltaTable
 
-_LOG = logging.getLogger(__name__)
 _COMMIT_TRIES = 30
 _LOOK_UPS_AT_ONCE = 16
 
@@ -84,7 +83,7 @@ class DeltaSink(Sink):
         for tries in range(1, _COMMIT_TRIES + 1):
             table = open_table(self.root)
             if _has_commit(table, write):
-                _LOG.warning('%s already has the commit "%s", so nothing was added.', self.name, write.token)
+                progress.warn(f'{self.name} already has the commit "{write.token}", so nothing was added.')
                 return
             version = _version(table)
             try:
@@ -140,7 +139,7 @@ class DeltaSink(Sink):
                 try:
                     files += (open_table(self.root, version) or table).file_uris()
                 except ConfigurationError as error:
-                    _LOG.warning("Unused files are left for VACUUM: %s", error)
+                    progress.warn(f"Unused files are left for VACUUM: {error}")
                     return
             used = {posixpath.basename(uri) for uri in files}
             strays = [path for path in strays if posixpath.basename(path) not in used]
