@@ -21,15 +21,6 @@ SCHEMA = "struct<team:string,score:double>"
 VALID = '{"team": "ops", "score": 0.5}'
 
 
-@pytest.fixture
-def generate(server):
-    def run(rows, **options):
-        step = beam_llm.Generate(MODEL, endpoint=server.url, **options)
-        return collect(lambda p: p | beam.Create(rows).with_output_types(object) | step)
-
-    return run
-
-
 def reply_with(server, replies, otherwise=VALID):
     """`replies` has, by prompt, the answer's text or its message's fields."""
 
