@@ -93,7 +93,7 @@ def prepare_batch(
     if spec.report:
         _check_report(storage.absolute(spec.report), source, sink)
     try:
-        if storage.is_local(root) and not storage.exists(root):
+        if spec.checkpoint_path and not storage.exists(root):  # Its parents may be the output's too.
             storage.make_private_folder(root)
         record.save()
     except Exception as error:  # Each file system has errors of its own.
