@@ -26,7 +26,7 @@ REST_SECS = 5.0
 _KEEPALIVE_SECS = 3
 _LAG_CHECK_SECS = 0.05
 _ANSWERS_REMEMBERED = 4096
-# A replica lags if it holds several requests, and another answers this many times as much.
+# A replica lags if it holds several requests, and another answers this many times as much or as fast.
 _LAG_FACTOR = 4
 _LAG_MIN_ANSWERS = 8
 
@@ -226,9 +226,12 @@ class Pool:
         own, theirs = (
             each[bisect.bisect(each, (since,)) :] for each in (self._answers[index], self._answers[other])
         )
-        if len(theirs) < _LAG_FACTOR * len(own) + _LAG_MIN_ANSWERS:
+        if len(theirs) < _LAG_MIN_ANSWERS:
             return False
-        return time.monotonic() - since > 2 * statistics.fmean(took for _, took in theirs)
+        their_secs = statistics.fmean(took for _, took in theirs)
+        answers_fewer = len(theirs) >= _LAG_FACTOR * len(own) + _LAG_MIN_ANSWERS
+        is_slower = answers_fewer or statistics.fmean(took for _, took in own) > _LAG_FACTOR * their_secs
+        return is_slower and time.monotonic() - since > 2 * their_secs
 
     def _withdraw(self, index: int, tasks: Sequence[asyncio.Task[None]]) -> None:
         for task in tasks:
