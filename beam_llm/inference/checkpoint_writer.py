@@ -40,7 +40,8 @@ class CheckpointWriter:
         """Makes all that is queued durable. Raises `JobError` if it cannot."""
         if not self._closed.is_set():
             self._closed.set()
-            if failure := self._flush():
+            # A second try, so that one transient error does not lose answers that are paid for.
+            if self._flush() and (failure := self._flush()):
                 raise failure
 
     def _flush(self) -> JobError | None:

@@ -155,6 +155,13 @@ def test_a_checkpoint_that_stays_full_fails_the_job_with_the_cause(job, server, 
     assert len(server.requests) < 500
 
 
+def test_one_failed_write_of_the_last_answers_is_retried(job, monkeypatch):
+    failures = [True]
+    failing_writes(monkeypatch, lambda path: path.endswith(".parquet") and failures and failures.pop())
+
+    assert (job(["a"]), failures) == (["a"], [])
+
+
 def test_a_full_home_disk_ends_the_job_and_is_named(job, monkeypatch, home):
     failing_writes(monkeypatch, lambda path: path.endswith("report.json"))
 
