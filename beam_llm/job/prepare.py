@@ -153,9 +153,8 @@ def _find_token(
 def _settings(spec: JobSpec, write: Write) -> str:
     """What shapes the output besides the input and the requests."""
     formatter = spec.output_formatter and load_formatter(spec.output_formatter).identity
-    return content_hash(
-        {"schema": str(list(write.schema))}, formatter, spec.pk_column, spec.partition_by, spec.max_error_rate
-    )
+    options = (spec.pk_column, spec.partition_by, spec.max_error_rate, spec.escape_formulas)
+    return content_hash({"schema": str(list(write.schema))}, formatter, *options)
 
 
 def _read_digest(source: Source, limit: int | None, validator: SinkValidator) -> str:

@@ -87,6 +87,14 @@ def test_an_unseen_overwrite_is_repeated_once_the_output_or_the_formatter_differ
     assert read_jsonl(tmp_path / "out.jsonl")[0]["model_output"] == "formatted"
 
 
+def test_an_unseen_overwrite_is_repeated_with_other_escaping(server, tmp_path, monkeypatch):
+    monkeypatch.setattr("beam_llm.job.handle.forget_run", lambda *_: None)
+    for escapes in (True, False):
+        run_job([{"prompt": "- milk"}], tmp_path / "out.csv", endpoint=server.url, escape_formulas=escapes)
+
+        assert ("'- milk" in (tmp_path / "out.csv").read_text()) == escapes
+
+
 @pytest.mark.parametrize("change", [lambda path: write_jsonl(path, ["a"]), os.remove])
 def test_an_input_that_changes_after_the_launch_fails_the_job(job, tmp_path, monkeypatch, change):
     job(["old"])
