@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.2.0"
+
 if TYPE_CHECKING:
     from beam_llm.batching.config import PrefixBatchingConfig as PrefixBatchingConfig
     from beam_llm.batching.keys import ChatPrefixKeyFn as ChatPrefixKeyFn

@@ -59,6 +59,12 @@ def ensure_file_system_options() -> None:
         FileSystems.set_options(PipelineOptions([]))
 
 
+def file_system_options() -> PipelineOptions | None:
+    """The running pipeline's, from which Beam's file systems take their credentials."""
+    check_beam()
+    return FileSystems._pipeline_options
+
+
 def exit_stack(pipeline: beam.Pipeline) -> contextlib.ExitStack | None:
     """What `with Pipeline()` closes at its end, such as the servers that Beam itself starts."""
     return getattr(pipeline, "_extra_context", None)

@@ -143,7 +143,7 @@ def read_file(path: str) -> list[CheckpointEntry]:
 
 
 def _parquet_files(folder: str) -> list[str]:
-    return [path for path in storage.files_under(folder) if path.endswith(".parquet")]
+    return [file.path for file in storage.files_under(folder) if file.path.endswith(".parquet")]
 
 
 def _to_json(body: dict[str, Any] | None) -> str:

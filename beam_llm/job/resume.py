@@ -84,11 +84,11 @@ def forget_run(path: str, token: str) -> None:
         if token not in (stored.get("token"), (stored.get("committed") or {}).get("token")):
             return
         root = Path(path).parents[2]
-        if root.parent == cache_home() / "checkpoints" and storage.files_under(str(root)) == [path]:
+        if root.parent == cache_home() / "checkpoints" and len(storage.files_under(str(root))) == 1:
             trash_folder().mkdir(mode=0o700, exist_ok=True)
             root.rename(trash_folder() / uuid.uuid4().hex)
         else:
-            storage.remove_file(path)
+            storage.remove(path)
     except Exception as error:  # Each file system has errors of its own.
         progress.warn(f"Could not remove {path} ({error}), so the same job will count as already done.")
 

@@ -14,7 +14,7 @@ import uuid
 import pytest
 
 import beam_llm
-from beam_llm.connectors.files import storage
+from beam_llm.core import storage
 from tests.chaos.faults import run_with_fault
 from tests.support.engines import wait_until
 from tests.support.jobs import read_delta, read_jsonl, run_job, write_jsonl
@@ -63,7 +63,7 @@ class Scene:
             rows = [
                 json.loads(line)
                 for file in storage.match(self.output)
-                for line in storage.read(file.path).read().splitlines()
+                for line in storage.open(file.path).read().splitlines()
             ]
         else:
             rows = self._table[0].rows(self._table[1])

@@ -42,7 +42,7 @@ class Cloud:
 
     def written(self):
         """The content of all that the launch has put in the bucket."""
-        return {path: storage.read(path) for path in storage.files_under(self.root)}
+        return {file.path: storage.read(file.path) for file in storage.files_under(self.root)}
 
 
 @pytest.fixture(scope="session")

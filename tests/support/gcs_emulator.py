@@ -24,6 +24,7 @@ from gcp_storage_emulator.storage import Storage
 from tests.support.lifeline import exit_when_stdin_closes
 
 BUCKET = r"/(?P<bucket_name>[-.%\w]+)"
+PAGE = 1000
 
 
 def _find(request, storage):
@@ -80,6 +81,23 @@ def list_objects(request, response, storage):
     response.write_file(f"<ListBucketResult>{''.join(entries)}</ListBucketResult>", "application/xml")
 
 
+def list_page(request, response, storage):
+    """The stock listing has no pages and no offsets."""
+    query = {name: values[0] for name, values in request.query.items()}
+    try:
+        files, folders = storage.get_file_list(
+            request.params["bucket_name"], *map(query.get, ("prefix", "delimiter", "matchGlob"))
+        )
+    except NotFound:
+        response.status = HTTPStatus.NOT_FOUND
+        return
+    start, end = query.get("pageToken") or query.get("startOffset", ""), query.get("endOffset")
+    files = [file for file in files if start <= file["name"] and (end is None or file["name"] < end)]
+    size = min(int(query.get("maxResults", PAGE)), PAGE)
+    more = {"nextPageToken": files[size]["name"]} if len(files) > size else {}
+    response.json({"kind": "storage#objects", "prefixes": folders, "items": files[:size], **more})
+
+
 class Handler(server.RequestHandler):
     def do_HEAD(self):
         self.do_GET()
@@ -109,6 +127,7 @@ def main(folder, port):
     logging.basicConfig(level=logging.INFO)
     # The last stock route is its own, smaller, part of the XML API.
     server.HANDLERS = (
+        (f"/storage/v1/b{BUCKET}/o", {"GET": list_page}),
         *server.HANDLERS[:-1],
         (f"{BUCKET}/?", {"GET": list_objects}),
         (f"{BUCKET}/(?P<object_id>.+)", {"GET": get_object, "PUT": put_object, "DELETE": objects.delete}),

@@ -18,8 +18,7 @@ from beam_llm.connectors.bigquery.names import parse_table, table_id
 from beam_llm.connectors.bigquery.policies import refuse_to_drop_policies
 from beam_llm.connectors.bigquery.staging import plan_staging, staging_name
 from beam_llm.connectors.bigquery.values import encode_record, fit_bigquery
-from beam_llm.connectors.files import storage
-from beam_llm.core import progress
+from beam_llm.core import progress, storage
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError
 

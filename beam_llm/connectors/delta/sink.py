@@ -15,8 +15,7 @@ from beam_llm.connectors.base import Sink, Staged, Write
 from beam_llm.connectors.delta import writer
 from beam_llm.connectors.delta.layout import Layout, plan_layout
 from beam_llm.connectors.delta.table import TablePath, open_table, table_root
-from beam_llm.connectors.files import storage
-from beam_llm.core import progress
+from beam_llm.core import progress, storage
 from beam_llm.core.arrow import fit_arrow
 from beam_llm.core.errors import ConfigurationError, JobError
 

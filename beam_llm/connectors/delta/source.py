@@ -20,8 +20,8 @@ from beam_llm.connectors.delta.table import (
     table_root,
     unreadable_features,
 )
-from beam_llm.connectors.files import storage
 from beam_llm.connectors.files.parquet import batch_rows
+from beam_llm.core import storage
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError, did_you_mean
 
@@ -164,7 +164,7 @@ def _plain(field: pa.Field, physical: bool) -> pa.Field:
 
 @contextlib.contextmanager
 def _parquet(path: str) -> Iterator[pq.ParquetFile]:
-    with storage.read(path) as file:
+    with storage.open(path) as file:
         # As nanoseconds, Spark's INT96 timestamps wrap around outside the years 1677 to 2262.
         yield pq.ParquetFile(file, coerce_int96_timestamp_unit="us")
 

@@ -19,7 +19,7 @@ from apache_beam.utils.windowed_value import WindowedValue
 from beam_llm.connectors.base import Staged
 from beam_llm.connectors.delta.layout import Layout
 from beam_llm.connectors.delta.stats import file_stats
-from beam_llm.connectors.files import storage
+from beam_llm.core import storage
 from beam_llm.core.block import Block
 
 Partition = tuple[str | None, ...]

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from beam_llm.connectors.files import storage
+from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
 
 BLOCK_BYTES = 1 << 20
@@ -67,7 +67,7 @@ def check_encoding(encoding: str) -> str:
 @contextlib.contextmanager
 def open_text(path: str, encoding: str | None) -> Iterator[Text]:
     """Opens a text file. A byte-order mark outranks `encoding`; without either, the first block tells."""
-    with storage.read(path) as stream:
+    with storage.open(path, read_ahead=4 << 20) as stream:
         zipped = stream.read(2) == b"\x1f\x8b"
         stream.seek(0)
         head, blocks = _peek(_blocks(gzip.GzipFile(fileobj=stream, mode="rb") if zipped else stream, path))

@@ -7,10 +7,10 @@ import pyarrow as pa
 from beam_llm.connectors.files import records
 from beam_llm.connectors.files.decoding import decode, open_text
 from beam_llm.connectors.files.reader import Reader
-from beam_llm.connectors.files.storage import File
 from beam_llm.core.block import Block
 from beam_llm.core.errors import RowError
 from beam_llm.core.row import Row
+from beam_llm.core.storage import File
 
 
 class DocumentReader(Reader):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from beam_llm.connectors.files import storage
+from beam_llm.core import storage
 
 
 class Ledger:
@@ -19,8 +19,7 @@ class Ledger:
         self._pending: dict[str, int] = {}
         """The size, by name, that the last token's files will have. Empty once they are known to."""
         if storage.stat(path):
-            with storage.read(path) as stream:
-                stored = json.load(stream)
+            stored = json.loads(storage.read(path))
             self._tokens, self._pending = stored["tokens"], stored["pending"]
 
     def __contains__(self, token: str) -> bool:
@@ -63,7 +62,7 @@ class Ledger:
             return
         with storage.create(self._scratch) as stream:
             stream.write(json.dumps({"tokens": self._tokens, "pending": self._pending}).encode())
-        storage.publish(self._scratch, self._path)
+        storage.publish({self._path: self._scratch})
 
 
 def _digest(token: str) -> str:

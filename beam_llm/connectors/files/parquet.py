@@ -7,12 +7,12 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_llm.connectors.files import storage
 from beam_llm.connectors.files.reader import Reader
-from beam_llm.connectors.files.storage import File
+from beam_llm.core import storage
 from beam_llm.core.arrow import row_schema
 from beam_llm.core.block import BLOCK_ROWS, Block, block_rows
 from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.storage import File
 
 # As nanoseconds, the default, an INT96 date such as 9999-12-31 would wrap round to a wrong one.
 _SPARK_TIMES = {"coerce_int96_timestamp_unit": "us"}
@@ -49,7 +49,7 @@ class ParquetReader(Reader):
 
     def blocks(self, piece: _Group) -> Iterator[Block]:
         done = 0
-        with storage.read(piece.path) as stream:
+        with storage.open(piece.path) as stream:
             parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, **_SPARK_TIMES)
             for batch in parquet.iter_batches(batch_rows(parquet), [piece.number], use_threads=False):
                 batch = self._widened(batch.slice(0, piece.rows - done))
@@ -79,7 +79,7 @@ def batch_rows(parquet: pq.ParquetFile) -> int:
 def inspect(file: File) -> tuple[pa.Schema, pq.FileMetaData]:
     """What the file's footer says."""
     try:
-        with storage.read(file.path) as stream:
+        with storage.open(file.path) as stream:
             parquet = pq.ParquetFile(stream, **_SPARK_TIMES)
             return parquet.schema_arrow, parquet.metadata
     except pa.ArrowInvalid as error:

@@ -6,8 +6,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_llm.connectors.files.storage import File
 from beam_llm.core.block import Block
+from beam_llm.core.storage import File
 
 
 class Reader(abc.ABC):

@@ -16,14 +16,13 @@ from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.windowed_value import WindowedValue
 
 from beam_llm.connectors.base import Sink, Staged, Write
-from beam_llm.connectors.files import storage
 from beam_llm.connectors.files.formats import format_of, is_gzip
 from beam_llm.connectors.files.ledger import Ledger
-from beam_llm.connectors.files.storage import File
 from beam_llm.connectors.files.writers import UNESCAPED_WRITERS, WRITERS, Writer
+from beam_llm.core import storage
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError
-from beam_llm.core.storage import make_private_folder
+from beam_llm.core.storage import File, make_private_folder
 
 
 class FileSink(Sink):
@@ -35,7 +34,7 @@ class FileSink(Sink):
 
     def __init__(self, path: str, *, escape_formulas: bool = True) -> None:
         self.name = path
-        absolute = storage.absolute(path)
+        absolute = storage.table_path(path)
         # Writing through a link replaces the file that it points to, not the link.
         self._path = storage.canonical(absolute)
         self._folder, _, name = self._path.rpartition("/")
@@ -166,18 +165,18 @@ class FileSink(Sink):
         """Moves the files into place. If a shard fails, puts back the ones before it."""
         if not self._sharded:
             for target, file in moves.items():
-                storage.publish(file.path, target)
+                storage.publish({target: file.path})
             return
         there = {file.path for file in self._existing()}
         moved = []
         try:
             for target, file in moves.items():
                 if target not in there:
-                    storage.publish(_still_there(file), target)
+                    storage.publish({target: _still_there(file)})
                     moved.append(target)
         except Exception:
             for target in moved:
-                storage.publish(target, moves[target].path)
+                storage.publish({moves[target].path: target})
                 storage.remove(target)
             raise
 

@@ -9,17 +9,17 @@ import apache_beam as beam
 import pyarrow as pa
 
 from beam_llm.connectors.base import Source
-from beam_llm.connectors.files import storage
 from beam_llm.connectors.files.csv_header import check_delimiter
 from beam_llm.connectors.files.decoding import check_encoding
 from beam_llm.connectors.files.documents import DocumentReader
 from beam_llm.connectors.files.formats import format_of
 from beam_llm.connectors.files.parquet import ParquetReader
 from beam_llm.connectors.files.reader import Reader
-from beam_llm.connectors.files.storage import File
 from beam_llm.connectors.files.text import TextReader
+from beam_llm.core import storage
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, did_you_mean
+from beam_llm.core.storage import File
 
 _OPTIONS = {
     "jsonl": ("input_schema", "encoding"),
@@ -53,7 +53,7 @@ class FileSource(Source):
         text_column: str = "prompt",
     ) -> None:
         self.name = pattern
-        self._pattern = storage.absolute(pattern)
+        self._pattern = storage.table_path(pattern)
         with storage.explained(f"read {pattern}"):
             self._files = _find(pattern)
             format_ = input_format or _common_format(self._files)
@@ -130,7 +130,7 @@ def _unchanged(file: File) -> Iterator[None]:
 
 
 def _find(pattern: str) -> list[File]:
-    path = storage.absolute(pattern)
+    path = storage.table_path(pattern)
     if files := storage.match(path):
         # Its folder also holds the files of rows that have been deleted.
         if (

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_llm.connectors.files import records, storage
+from beam_llm.connectors.files import records
 from beam_llm.connectors.files.columns import DeclaredColumns, InferredColumns
 from beam_llm.connectors.files.csv_header import sniff_csv
 from beam_llm.connectors.files.csv_syntax import Csv
@@ -17,10 +17,11 @@ from beam_llm.connectors.files.json_syntax import sniff_json
 from beam_llm.connectors.files.reader import Reader
 from beam_llm.connectors.files.records import MAX_COLUMNS, Lines, Record, Syntax, UnterminatedRecordError
 from beam_llm.connectors.files.shapes import Leaf, Shape, resolve_nulls, widen
-from beam_llm.connectors.files.storage import File
+from beam_llm.core import storage
 from beam_llm.core.block import Block, block_rows
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 from beam_llm.core.row import Row
+from beam_llm.core.storage import File
 
 SAMPLE_BYTES = 32 << 20
 SAMPLE_FILES = 64
@@ -67,7 +68,7 @@ class _Span:
     def fetch(self, layout: _Layout) -> list[Record]:
         if self.found is not None:
             return self.found
-        with storage.read(layout.path) as stream:
+        with storage.open(layout.path) as stream:
             stream.seek(self.offset)
             data = stream.read(self.size)
         found = list(records.scan(iter([data]), layout.syntax, line=self.line))

@@ -10,13 +10,13 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_llm.connectors.files import storage
 from beam_llm.connectors.files.decoding import open_text
 from beam_llm.connectors.files.parquet import batch_rows, inspect
-from beam_llm.connectors.files.storage import File
+from beam_llm.core import storage
 from beam_llm.core.arrow import dump_json, dump_objects, fit_arrow, json_ready, maps_as_objects
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.storage import File
 
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d*)*|\.\d+)([eE][+-]?\d+)?%?\s*")
@@ -212,7 +212,7 @@ class ParquetWriter(Writer):
         self._add(block.to_arrow(self._schema))
 
     def copy(self, path: str) -> None:
-        with storage.read(path) as stream:
+        with storage.open(path, read_ahead=4 << 20) as stream:
             parquet = pq.ParquetFile(stream, pre_buffer=False)
             for batch in parquet.iter_batches(batch_rows(parquet), use_threads=False):
                 self._add(batch.select(self._schema.names).cast(self._schema))

@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_llm.connectors.base import Write
-from beam_llm.connectors.files import FileSink, FileSource, storage
+from beam_llm.connectors.files import FileSink, FileSource
+from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError, JobError
 from tests.connectors.files.helpers import copy, new_write, rows_of, save, stage, values
 from tests.core.test_arrow import ROWS, SCHEMA
@@ -116,11 +117,12 @@ def test_deleting_the_output_frees_its_tokens(tmp_path):
 def test_an_append_killed_at_any_step_lands_once_when_run_again(tmp_path, monkeypatch, name, survived):
     path, publish, steps = tmp_path / name, storage.publish, []
 
-    def dying(source, target):
-        publish(source, target)
-        steps.append(target)
-        if len(steps) > survived or (len(steps) == 3 and "*" not in name):
-            raise KeyboardInterrupt
+    def dying(sources):
+        for target, source in sources.items():
+            publish({target: source})
+            steps.append(target)
+            if len(steps) > survived or (len(steps) == 3 and "*" not in name):
+                raise KeyboardInterrupt
 
     save(path, IDS, ids("old"))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

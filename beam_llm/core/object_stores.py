@@ -1,0 +1,189 @@
+"""The remote half of `storage`: any file system that Beam knows, and fewer requests for Cloud Storage."""
+
+import glob
+import itertools
+import re
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO, TypeVar
+
+from apache_beam.io.filesystem import BeamIOError, FileSystem
+from apache_beam.io.filesystems import FileSystems
+from apache_beam.io.gcp import gcsio
+from google.api_core.exceptions import GoogleAPIError, NotFound, from_http_status
+from google.auth.exceptions import GoogleAuthError
+from google.cloud.storage import Blob
+from google.cloud.storage.exceptions import InvalidResponse
+
+from beam_llm.core.beam_internals import file_system_options
+from beam_llm.core.storage import WILDCARD, File
+
+_THREADS = 32
+_COMPOSE_SOURCES = 32  # Cloud Storage's limit.
+_Item = TypeVar("_Item")
+
+
+class ObjectStore:
+    def stat(self, path: str) -> File | None:
+        return _file(FileSystems.get_filesystem(path).metadata(path)) if FileSystems.exists(path) else None
+
+    def glob(self, root: str, pattern: str) -> list[File]:
+        found = FileSystems.match([f"{root}/{_for_beam(pattern)}"])[0].metadata_list
+        return sorted(_file(each) for each in found if not each.path.endswith("/"))
+
+    def list_files(self, prefix: str, *, recursive: bool = True, named: str = "") -> list[File]:
+        folder, _, start = prefix.rpartition("/")
+        found = self.glob(folder, glob.escape(start) + ("**" if recursive else "*"))
+        return [file for file in found if file.path.rpartition("/")[2].startswith(named)]
+
+    def has_files(self, prefix: str) -> bool:
+        return bool(FileSystems.match([f"{prefix}**"], limits=[1])[0].metadata_list)
+
+    def open(self, path: str, read_ahead: int) -> BinaryIO:
+        return FileSystems.open(path, compression_type="uncompressed")
+
+    def read(self, path: str) -> bytes:
+        with self.open(path, 0) as stream:
+            return bytes(stream.read())
+
+    def create(self, path: str) -> BinaryIO:
+        return FileSystems.create(path, compression_type="uncompressed")
+
+    def write(self, path: str, data: bytes) -> None:
+        with self.create(path) as stream:
+            stream.write(data)
+
+    def concatenate(self, sources: Sequence[str], target: str) -> None:
+        with self.create(target) as joined:
+            for source in sources:
+                with self.open(source, 0) as stream:
+                    shutil.copyfileobj(stream, joined)
+
+    def copy(self, sources: Mapping[str, str]) -> None:
+        FileSystems.copy(list(sources.values()), list(sources))
+
+    def remove(self, paths: Sequence[str]) -> None:
+        FileSystems.delete([path for path in paths if FileSystems.exists(path)])
+
+
+class CloudStorage(ObjectStore):
+    """Uses the client that Beam would, so that credentials and impersonation are the pipeline's."""
+
+    def __init__(self) -> None:
+        self._io = gcsio.GcsIO(pipeline_options=file_system_options())
+
+    def stat(self, path: str) -> File | None:
+        try:
+            (blob := self._blob(path)).reload()
+        except NotFound:
+            return None
+        return _blob_file(blob)
+
+    def glob(self, root: str, pattern: str) -> list[File]:
+        matches = re.compile(FileSystem.translate_pattern(_for_beam(pattern))).match
+        prefix = f"{root}/{WILDCARD.split(pattern)[0]}"
+        found = self.list_files(prefix, recursive="/" in pattern or "**" in pattern)
+        return [file for file in found if matches(file.path[len(root) + 1 :])]
+
+    def list_files(self, prefix: str, *, recursive: bool = True, named: str = "") -> list[File]:
+        """Pages of 1,000 come in series. So the rest of a long listing is split by its next character.
+
+        That spreads our own names, which are hexadecimal, and is right for any others.
+        """
+        bucket, start = gcsio.parse_gcs_path(prefix, object_optional=True)
+        options: dict[str, Any] = {"prefix": start, "delimiter": None if recursive else "/"}
+        if named:
+            options["match_glob"] = f"**{named}*"
+
+        def list_span(span: tuple[str, str | None]) -> list[Blob]:
+            client = CloudStorage()._io.client
+            return list(client.list_blobs(bucket, start_offset=span[0], end_offset=span[1], **options))
+
+        listing = self._io.client.list_blobs(bucket, **options)
+        blobs = list(next(listing.pages))
+        if listing.next_page_token:
+            last = blobs[-1].name if blobs else start
+            cuts = [cut for digit in "123456789abcdef" if (cut := start + named + digit) > last]
+            blobs += itertools.chain(*_in_parallel(list_span, zip([last, *cuts], [*cuts, None], strict=True)))
+        return sorted({_blob_file(blob) for blob in blobs if not blob.name.endswith("/")})
+
+    def has_files(self, prefix: str) -> bool:
+        bucket, start = gcsio.parse_gcs_path(prefix, object_optional=True)
+        return any(self._io.client.list_blobs(bucket, prefix=start, max_results=1))
+
+    def open(self, path: str, read_ahead: int) -> BinaryIO:
+        return self._io.open(path, "rb", read_buffer_size=max(read_ahead, 1))
+
+    def read(self, path: str) -> bytes:
+        return self._blob(path).download_as_bytes(raw_download=True)
+
+    def write(self, path: str, data: bytes) -> None:
+        self._blob(path).upload_from_string(data, "application/octet-stream")
+
+    def concatenate(self, sources: Sequence[str], target: str) -> None:
+        """A tree of compose requests, each level of it in parallel."""
+        while len(sources) > _COMPOSE_SOURCES:
+            runs = _runs(sources, _COMPOSE_SOURCES)
+            groups = {f"{target}-{number}-of-{len(runs)}": run for number, run in enumerate(runs)}
+            _in_parallel(_compose, groups.items())
+            sources = list(groups)
+        _compose((target, sources))
+
+    def copy(self, sources: Mapping[str, str]) -> None:
+        pairs = [(source, target) for target, source in sources.items()]
+        _in_batches(gcsio.GcsIO.copy_batch, pairs, "copy")
+
+    def remove(self, paths: Sequence[str]) -> None:
+        _in_batches(gcsio.GcsIO.delete_batch, paths, "delete")
+
+    def _blob(self, path: str) -> Blob:
+        bucket, name = gcsio.parse_gcs_path(path)
+        return self._io.client.bucket(bucket).blob(name)
+
+
+def describe_refusal(error: Exception) -> str | None:
+    """What a file system said, or None for an error that is not a file system's."""
+    if isinstance(error, BeamIOError) and error.exception_details:
+        return str(next(iter(error.exception_details.values())))
+    if isinstance(error, InvalidResponse):
+        return f"HTTP {error.response.status_code} {error.response.reason}"
+    return str(error) if isinstance(error, OSError | GoogleAPIError | GoogleAuthError) else None
+
+
+def _for_beam(pattern: str) -> str:
+    """To Beam, `**/` is at least one folder."""
+    return pattern.replace("**/*", "**")
+
+
+def _compose(group: tuple[str, Sequence[str]]) -> None:
+    store = CloudStorage()
+    (target := store._blob(group[0])).content_type = "application/octet-stream"
+    target.compose(list(map(store._blob, group[1])))
+
+
+def _in_batches(call: Callable[..., list[Any]], items: Sequence[Any], verb: str) -> None:
+    """Beam's batch calls give each item's path first, and last its HTTP status if it failed."""
+    batches = _runs(items, gcsio.MAX_BATCH_OPERATION_SIZE)
+    for path, *_, status in itertools.chain(
+        *_in_parallel(lambda run: call(CloudStorage()._io, run), batches)
+    ):
+        if status:
+            raise from_http_status(status, f"cannot {verb} {path}")
+
+
+def _in_parallel(call: Callable[[_Item], Any], items: Iterable[_Item]) -> list[Any]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(call, items))
+
+
+def _runs(items: Sequence[_Item], size: int) -> list[list[_Item]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def _file(metadata: Any) -> File:
+    return File(metadata.path, metadata.size_in_bytes, metadata.last_updated_in_seconds)
+
+
+def _blob_file(blob: Blob) -> File:
+    return File(f"gs://{blob.bucket.name}/{blob.name}", blob.size, blob.updated.timestamp())
