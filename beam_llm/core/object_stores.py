@@ -2,6 +2,7 @@
 
 import glob
 import itertools
+import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,13 +21,19 @@ from beam_llm.core.beam_internals import file_system_options
 from beam_llm.core.storage import WILDCARD, File
 
 _THREADS = 32
-_COMPOSE_SOURCES = 32  # Cloud Storage's limit.
+# Cloud Storage's limits.
+_PAGE = 1000
+_COMPOSE_SOURCES = 32
+_Span = tuple[str | None, str | None]
 _Item = TypeVar("_Item")
 
 
 class ObjectStore:
     def stat(self, path: str) -> File | None:
         return _file(FileSystems.get_filesystem(path).metadata(path)) if FileSystems.exists(path) else None
+
+    def all_exist(self, paths: Sequence[str]) -> bool:
+        return all(map(FileSystems.exists, paths))
 
     def glob(self, root: str, pattern: str) -> list[File]:
         found = FileSystems.match([f"{root}/{_for_beam(pattern)}"])[0].metadata_list
@@ -80,6 +87,11 @@ class CloudStorage(ObjectStore):
             return None
         return _blob_file(blob)
 
+    def all_exist(self, paths: Sequence[str]) -> bool:
+        if len(paths) <= _THREADS:
+            return all(_in_parallel(lambda path: CloudStorage().stat(path), paths))
+        return {file.path for file in self.list_files(os.path.commonprefix(paths))}.issuperset(paths)  # noqa: RUF071
+
     def glob(self, root: str, pattern: str) -> list[File]:
         matches = re.compile(FileSystem.translate_pattern(_for_beam(pattern))).match
         prefix = f"{root}/{WILDCARD.split(pattern)[0]}"
@@ -87,26 +99,23 @@ class CloudStorage(ObjectStore):
         return [file for file in found if matches(file.path[len(root) + 1 :])]
 
     def list_files(self, prefix: str, *, recursive: bool = True, named: str = "") -> list[File]:
-        """Pages of 1,000 come in series. So the rest of a long listing is split by its next character.
-
-        That spreads our own names, which are hexadecimal, and is right for any others.
-        """
+        """A listing's pages come in series. So after a full page, the rest is split into spans of names."""
         bucket, start = gcsio.parse_gcs_path(prefix, object_optional=True)
-        options: dict[str, Any] = {"prefix": start, "delimiter": None if recursive else "/"}
-        if named:
-            options["match_glob"] = f"**{named}*"
+        options = {"delimiter": None if recursive else "/", "match_glob": f"**{named}*" if named else None}
 
-        def list_span(span: tuple[str, str | None]) -> list[Blob]:
-            client = CloudStorage()._io.client
-            return list(client.list_blobs(bucket, start_offset=span[0], end_offset=span[1], **options))
+        def first_page(span: _Span) -> list[Blob]:
+            blobs = CloudStorage()._io.client.list_blobs(
+                bucket, prefix=start, start_offset=span[0], end_offset=span[1], **options
+            )
+            return list(itertools.islice(blobs, _PAGE))
 
-        listing = self._io.client.list_blobs(bucket, **options)
-        blobs = list(next(listing.pages))
-        if listing.next_page_token:
-            last = blobs[-1].name if blobs else start
-            cuts = [cut for digit in "123456789abcdef" if (cut := start + named + digit) > last]
-            blobs += itertools.chain(*_in_parallel(list_span, zip([last, *cuts], [*cuts, None], strict=True)))
-        return sorted({_blob_file(blob) for blob in blobs if not blob.name.endswith("/")})
+        found: set[File] = set()
+        spans: list[_Span] = [(None, None)]
+        while spans:
+            pages = list(zip(spans, _in_parallel(first_page, spans), strict=True))
+            found.update(_blob_file(blob) for _, page in pages for blob in page)
+            spans = [rest for span, page in pages if len(page) == _PAGE for rest in _split(page, span[1])]
+        return sorted(file for file in found if not file.path.endswith("/"))
 
     def has_files(self, prefix: str) -> bool:
         bucket, start = gcsio.parse_gcs_path(prefix, object_optional=True)
@@ -154,6 +163,16 @@ def describe_refusal(error: Exception) -> str | None:
 def _for_beam(pattern: str) -> str:
     """To Beam, `**/` is at least one folder."""
     return pattern.replace("**/*", "**")
+
+
+def _split(page: Sequence[Blob], end: str | None) -> list[_Span]:
+    """Spans that cover the names from a page's last to `end`. They are even if names count up or are hex."""
+    last = page[-1].name
+    shared = len(os.path.commonprefix([page[0].name, last]))  # noqa: RUF071
+    cuts = {last[:at] + digit for at in range(max(shared - 2, 0), shared + 1) for digit in "123456789abcdef"}
+    return list(
+        itertools.pairwise([last, *sorted(c for c in cuts if last < c and (not end or c < end)), end])
+    )
 
 
 def _compose(group: tuple[str, Sequence[str]]) -> None:

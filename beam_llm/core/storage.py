@@ -83,6 +83,10 @@ def exists(path: str) -> bool:
     return os.path.exists(path) if is_local(path) else stat(path) is not None
 
 
+def all_exist(paths: Sequence[str]) -> bool:
+    return _store(paths[0]).all_exist(paths) if paths and not is_local(paths[0]) else all(map(exists, paths))
+
+
 def match(pattern: str) -> list[File]:
     """The files that a path, a glob or a folder names, in order.
 
@@ -166,6 +170,12 @@ def write(path: str, data: bytes, *, private: bool = True) -> None:
     except BaseException:
         draft.unlink(missing_ok=True)
         raise
+
+
+def check_writable(probe: str) -> None:
+    """Writes and removes a remote file."""
+    write(probe, b"\n")
+    remove(probe)
 
 
 def concatenate(sources: Sequence[str], target: str) -> None:

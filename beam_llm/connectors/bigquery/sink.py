@@ -70,9 +70,7 @@ class BigQuerySink(Sink):
             client.query("SELECT 1", bigquery.QueryJobConfig(dry_run=True), location=region)
             self._check_policies(client, write)
         with storage.explained(f"write to --temp_location {self._temp_location}"):
-            with storage.create(probe := f"{self._temp_folder(write)}/probe"):
-                pass
-            storage.remove(probe)
+            storage.check_writable(f"{self._temp_folder(write)}/probe")
 
     def version(self) -> str:
         with explained(f"read {self.name}"), self._client() as client:

@@ -5,7 +5,6 @@ import random
 import tempfile
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from deltalake import CommitProperties, DeltaTable
 
 _COMMIT_TRIES = 30
-_LOOK_UPS_AT_ONCE = 16
 
 
 class DeltaSink(Sink):
@@ -47,9 +45,7 @@ class DeltaSink(Sink):
             if storage.is_local(self.root):
                 _probe_folder(self.root)
             else:
-                with storage.create(probe := f"{self.root}/_probe-{write.attempt}"):
-                    pass
-                storage.remove(probe)
+                storage.check_writable(f"{self.root}/_probe-{write.attempt}")
 
     def version(self) -> str:
         table = open_table(self.root)
@@ -102,7 +98,9 @@ class DeltaSink(Sink):
         actions: list[Any] = [AddAction(**file.receipt) for file in staged]
         if not _same_files(layout, self.layout(write)):
             raise JobError(f"the columns or partitions of {self.name} changed during the job. Run it again.")
-        self._require_files([action.path for action in actions])
+        # A relaunch that finishes first takes this job for dead, and removes its files.
+        if not storage.all_exist([f"{self.root}/{action.path}" for action in actions]):
+            raise JobError(f"files staged for {self.name} were removed before the commit. Run it again.")
         schema = Schema.from_arrow(layout.table)
         if table is None:
             create_table_with_add_actions(
@@ -121,12 +119,6 @@ class DeltaSink(Sink):
         table.create_write_transaction(
             actions, write.operation, schema, partition_by, commit_properties=properties
         )
-
-    def _require_files(self, paths: Sequence[str]) -> None:
-        """A relaunch that finishes first takes this job for dead, and removes its files."""
-        with ThreadPoolExecutor(_LOOK_UPS_AT_ONCE) as pool:
-            if not all(pool.map(storage.stat, (f"{self.root}/{path}" for path in paths))):
-                raise JobError(f"files staged for {self.name} were removed before the commit. Run it again.")
 
     def clean_up(self, write: Write) -> None:
         strays = writer.files_of(self.root, write.attempt)

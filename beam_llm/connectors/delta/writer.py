@@ -13,7 +13,6 @@ from urllib.parse import quote
 import apache_beam as beam
 import pyarrow as pa
 import pyarrow.parquet as pq
-from apache_beam.io.filesystems import FileSystems
 from apache_beam.utils.windowed_value import WindowedValue
 
 from beam_llm.connectors.base import Staged
@@ -113,18 +112,14 @@ def _folder(column: str, text: str | None) -> str:
 
 def files_of(root: str, attempt: str) -> list[str]:
     """Every file that the attempt wrote, committed or not."""
-    pattern = f"part-{attempt}-*.parquet"
-    if storage.is_local(root):
-        return [str(path) for path in Path(root).rglob(pattern)]
-    return [file.path for file in FileSystems.match([f"{root}/**{pattern}"])[0].metadata_list]
+    return [file.path for file in storage.files_under(root, named=f"part-{attempt}-")]
 
 
 def delete_files(root: str, paths: list[str]) -> None:
     """Deletes the files, and the local folders that only they were in."""
-    for path in paths:
-        storage.remove(path)
-        if storage.is_local(root):
-            with contextlib.suppress(OSError):
-                for folder in Path(path).parents:
-                    if folder.is_relative_to(root):
-                        folder.rmdir()
+    storage.remove(*paths)
+    for path in paths if storage.is_local(root) else ():
+        with contextlib.suppress(OSError):
+            for folder in Path(path).parents:
+                if folder.is_relative_to(root):
+                    folder.rmdir()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 
 from beam_llm.core import storage
 
@@ -29,17 +30,16 @@ class Ledger:
         """Whether the token is known to have committed, without `recover`."""
         return _digest(token) in (self._tokens[:-1] if self._pending else self._tokens)
 
-    def recover(self, *, sharded: bool) -> None:
+    def recover(self, list_output: Callable[[], list[storage.File]], *, sharded: bool) -> None:
         """Resolves an append that was cut short: it counts if it is all there, and else is undone."""
         if not self._pending:
             return
-        folder = self._path.rpartition("/")[0]
-        found = {name: storage.stat(f"{folder}/{name}") for name in self._pending}
-        if {name: file and file.size for name, file in found.items()} != self._pending:
+        output = {file.path.rpartition("/")[2]: file for file in list_output()}
+        found = {name: output[name] for name in self._pending if name in output}
+        if {name: file.size for name, file in found.items()} != self._pending:
             self._tokens.pop()
-            for file in found.values():
-                if file and sharded:
-                    storage.remove(file.path)
+            if sharded:
+                storage.remove(*(file.path for file in found.values()))
         self.finish()
 
     def begin(self, token: str, sizes: dict[str, int]) -> None:

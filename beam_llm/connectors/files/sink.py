@@ -18,18 +18,25 @@ from apache_beam.utils.windowed_value import WindowedValue
 from beam_llm.connectors.base import Sink, Staged, Write
 from beam_llm.connectors.files.formats import format_of, is_gzip
 from beam_llm.connectors.files.ledger import Ledger
-from beam_llm.connectors.files.writers import UNESCAPED_WRITERS, WRITERS, Writer
+from beam_llm.connectors.files.writers import (
+    UNESCAPED_WRITERS,
+    WRITERS,
+    Frame,
+    ParquetWriter,
+    Writer,
+    last_byte,
+)
 from beam_llm.core import storage
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError
-from beam_llm.core.storage import File, make_private_folder
+from beam_llm.core.storage import File
 
 
 class FileSink(Sink):
     """Writes `out.jsonl` as that one file, and `out-*.jsonl` as one shard for each bundle.
 
-    Workers write whole files into a hidden folder beside the output. The commit renames them, after
-    joining them if there is to be one file.
+    Workers write files into a hidden folder beside the output. The commit renames them, after
+    joining them if there is to be one file. Parts of one text file are only rows, without a header.
     """
 
     def __init__(self, path: str, *, escape_formulas: bool = True) -> None:
@@ -93,13 +100,14 @@ class FileSink(Sink):
         return self._writer.fit(values, write.schema)
 
     def stage(self, write: Write) -> beam.PTransform:
-        return beam.ParDo(_StageBundle(self._staging(write), self._writer, write.schema, self._zipped))
+        frame = self._writer.frame(write.schema) if self._sharded else Frame()
+        return beam.ParDo(_StageBundle(self._staging(write), self._writer, write.schema, self._zipped, frame))
 
     def commit(self, staged: Sequence[Staged], write: Write) -> None:
         parts: list[File] = sorted(item.receipt for item in staged)
         with storage.locked(self._folder or "/"):
             ledger = self._ledger(write)
-            ledger.recover(sharded=self._sharded)
+            ledger.recover(self._existing, sharded=self._sharded)
             existing = self._existing()
             if not existing:
                 ledger.forget()
@@ -117,67 +125,86 @@ class FileSink(Sink):
 
     def _overwrite(self, parts: list[File], existing: list[File], write: Write) -> None:
         # A repeated commit may find its parts cleaned up, and an output that is newer than they were.
-        gone = parts and not self._sharded and not any(storage.stat(part.path) for part in parts)
+        gone = parts and not self._sharded and not storage.stat(parts[0].path)
         if gone and existing and existing[0].modified >= max(part.modified for part in parts):
             return
         moves = self._prepare(parts, write)
         self._publish(moves)
-        for file in existing:
-            if file.path not in moves:
-                storage.remove(file.path)
+        storage.remove(*(file.path for file in existing if file.path not in moves))
 
     def _append(self, parts: list[File], existing: list[File], ledger: Ledger, write: Write) -> None:
         self._check_append(write)
         if existing and not parts:
             moves = {}
         else:
-            earlier = [] if self._sharded else [file for file in existing if file.size]
-            moves = self._prepare(earlier + parts, write)
+            moves = self._prepare(parts, write, next((file for file in existing if file.size), None))
         if not self._sharded and self._existing() != existing:
             raise JobError(f"another job wrote {self.name} during this commit. Run this one again.")
         ledger.begin(write.token, {target.rpartition("/")[2]: file.size for target, file in moves.items()})
         try:
             self._publish(moves)
         except Exception:
-            ledger.recover(sharded=self._sharded)
+            ledger.recover(self._existing, sharded=self._sharded)
             raise
         ledger.finish()
 
-    def _prepare(self, parts: list[File], write: Write) -> dict[str, File]:
+    def _prepare(self, parts: list[File], write: Write, earlier: File | None = None) -> dict[str, File]:
         """Finished files in the staging folder, by the path that each is to have."""
         if not self._sharded:
-            is_whole = len(parts) == 1 and _still_there(parts[0])
-            return {self._path: parts[0] if is_whole else self._join(parts, write)}
+            self._require(parts)
+            return {self._path: self._join(parts, write, earlier)}
         run = hashlib.sha256(write.attempt.encode()).hexdigest()[:12]
-        return {
+        moves = {
             f"{self._folder}/{self._prefix}{run}-{number:05}{self._suffix}": part
-            for number, part in enumerate(parts or [self._join([], write)])
+            for number, part in enumerate(parts or [self._join([], write, None)])
         }
+        there = {file.path for file in self._existing()}  # From an earlier try at this commit.
+        self._require([part for target, part in moves.items() if target not in there])
+        return moves
 
-    def _join(self, parts: list[File], write: Write) -> File:
-        path = f"{self._staging(write)}/joined"
-        with _writing(path, self._writer, write.schema, self._zipped) as writer:
-            for part in parts:
-                writer.copy(_still_there(part))
+    def _require(self, parts: list[File]) -> None:
+        if not storage.all_exist([part.path for part in parts]):
+            raise JobError(f"files staged for {self.name} were removed before the commit. Run the job again.")
+
+    def _join(self, parts: list[File], write: Write, earlier: File | None) -> File:
+        """One file with the rows of `earlier`, then those of the parts."""
+        path, frame = f"{self._staging(write)}/joined", self._writer.frame(write.schema)
+        if len(parts) == 1 and not earlier and not any(frame):
+            return parts[0]
+        if not parts or self._writer is ParquetWriter:
+            with _writing(path, self._writer, write.schema, self._zipped, frame) as writer:
+                for file in filter(None, [earlier, *parts]):
+                    cast(ParquetWriter, writer).copy(file.path)
+            return cast(File, storage.stat(path))
+
+        def piece(name: str, text: bytes) -> list[str]:
+            if text:
+                storage.write(f"{path}-{name}", gzip.compress(text, mtime=0) if self._zipped else text)
+            return [f"{path}-{name}"] if text else []
+
+        if earlier and (last := last_byte(earlier)):
+            sources = [earlier.path, *piece("head", b"" if last == b"\n" else b"\n")]
+        else:
+            sources = piece("head", frame.head)
+        separator = piece("separator", frame.separator)
+        sources += [each for part in parts for each in (*separator, part.path)][len(separator) :]
+        storage.concatenate(sources + piece("tail", frame.tail), path)
         return cast(File, storage.stat(path))
 
     def _publish(self, moves: dict[str, File]) -> None:
-        """Moves the files into place. If a shard fails, puts back the ones before it."""
+        """Moves the files into place. If a shard fails, puts back the others."""
+        sources = {target: file.path for target, file in moves.items()}
         if not self._sharded:
-            for target, file in moves.items():
-                storage.publish({target: file.path})
+            storage.publish(sources)
             return
-        there = {file.path for file in self._existing()}
-        moved = []
+        for file in self._existing():
+            sources.pop(file.path, None)
         try:
-            for target, file in moves.items():
-                if target not in there:
-                    storage.publish({target: _still_there(file)})
-                    moved.append(target)
+            storage.publish(sources)
         except Exception:
-            for target in moved:
-                storage.publish({moves[target].path: target})
-                storage.remove(target)
+            moved = [file.path for file in self._existing() if file.path in sources]
+            storage.publish({sources[target]: target for target in moved})
+            storage.remove(*moved)
             raise
 
     def _existing(self) -> list[File]:
@@ -199,9 +226,7 @@ class FileSink(Sink):
 
     def _check_writable(self, write: Write) -> None:
         if not storage.is_local(self._path):
-            with storage.create(f"{self._staging(write)}/probe") as stream:
-                stream.write(b"\n")
-            self.clean_up(write)
+            storage.check_writable(f"{self._staging(write)}/probe")
             return
         if os.path.exists(self._path) and not os.path.isfile(self._path):
             raise ConfigurationError(f"{self.name} is a folder or a device. Give the name of a file.")
@@ -219,8 +244,10 @@ class FileSink(Sink):
 class _StageBundle(beam.DoFn):
     """Writes each bundle to a file of its own. That of a failed bundle is never named in a receipt."""
 
-    def __init__(self, folder: str, writer: type[Writer], schema: pa.Schema, zipped: bool) -> None:
-        self._folder, self._format = folder, (writer, schema, zipped)
+    def __init__(
+        self, folder: str, writer: type[Writer], schema: pa.Schema, zipped: bool, frame: Frame
+    ) -> None:
+        self._folder, self._format = folder, (writer, schema, zipped, frame)
 
     def start_bundle(self) -> None:
         self._path = f"{self._folder}/{uuid.uuid4().hex}"
@@ -240,20 +267,19 @@ class _StageBundle(beam.DoFn):
 
 
 @contextlib.contextmanager
-def _writing(path: str, kind: type[Writer], schema: pa.Schema, zipped: bool) -> Iterator[Writer]:
+def _writing(
+    path: str, kind: type[Writer], schema: pa.Schema, zipped: bool, frame: Frame
+) -> Iterator[Writer]:
     # The folder keeps others out, so that the file can have the mode that it needs once it is renamed.
-    make_private_folder(path.rpartition("/")[0])
+    storage.make_private_folder(path.rpartition("/")[0])
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(storage.create(path))
         if zipped:
             stream = cast(BinaryIO, stack.enter_context(gzip.GzipFile("", "wb", 6, stream, mtime=0)))
-        yield stack.enter_context(contextlib.closing(kind(stream, schema)))
-
-
-def _still_there(part: File) -> str:
-    if not storage.stat(part.path):
-        raise JobError(f"{part.path} was removed before the commit. Run the job again.")
-    return part.path
+        stream.write(frame.head)
+        with contextlib.closing(kind(stream, schema)) as writer:
+            yield writer
+        stream.write(frame.tail)
 
 
 def _output_format(path: str) -> str:
@@ -262,9 +288,10 @@ def _output_format(path: str) -> str:
         raise ConfigurationError(
             f"{path}: plain text cannot hold a row's columns or its error. Write .jsonl or .csv instead."
         )
-    if format_ is None or (format_ == "parquet" and is_gzip(path)):
+    ending = f".{format_}" + (".gz" if is_gzip(path) and format_ != "parquet" else "")
+    if format_ not in WRITERS or not path.lower().replace(".ndjson", ".jsonl").endswith(ending):
         raise ConfigurationError(
             f"the name of {path} does not tell a format. End it in .jsonl, .json, .csv or .tsv, each with or "
             "without .gz, or in .parquet. For a Delta table, write delta:PATH."
         )
-    return format_
+    return str(format_)

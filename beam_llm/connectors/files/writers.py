@@ -1,16 +1,19 @@
-"""How each output format spells its rows, and joins several workers' files into one."""
+"""How each output format writes its rows."""
 
 import abc
 import codecs
+import collections
+import gzip
 import itertools
 import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from beam_llm.connectors.files.decoding import open_text
+from beam_llm.connectors.files.formats import is_gzip
 from beam_llm.connectors.files.parquet import batch_rows, inspect
 from beam_llm.core import storage
 from beam_llm.core.arrow import dump_json, dump_objects, fit_arrow, json_ready, maps_as_objects
@@ -24,8 +27,19 @@ _NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d*)*|\.\d+)([eE][+-]?\d+)?%?\s*")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^ | $')
 
 
+_HEAD_BYTES = 1 << 20
+
+
+class Frame(NamedTuple):
+    """What a text file has besides its rows. With it, workers' parts become one file by concatenation."""
+
+    head: bytes = b""
+    separator: bytes = b""
+    tail: bytes = b""
+
+
 class Writer(abc.ABC):
-    """Writes one whole file. The class itself answers what is asked before there is a file."""
+    """Writes a file's rows. The class itself answers what is asked before there is a file."""
 
     def __init__(self, stream: BinaryIO, schema: pa.Schema) -> None:
         self._stream, self._schema = stream, schema
@@ -34,12 +48,12 @@ class Writer(abc.ABC):
     def write(self, block: Block) -> None: ...
 
     @abc.abstractmethod
-    def copy(self, path: str) -> None:
-        """Adds the rows of a file that a writer of this class wrote, or that passed `check_append`."""
-
-    @abc.abstractmethod
     def close(self) -> None:
-        """Ends the file, and leaves the stream open."""
+        """Leaves the stream open."""
+
+    @classmethod
+    def frame(cls, schema: pa.Schema) -> Frame:
+        return Frame()
 
     @classmethod
     def fit(cls, values: dict[str, Any], schema: pa.Schema) -> dict[str, str]:
@@ -67,14 +81,6 @@ class _TextWriter(Writer):
             columns[name] = [maps_as_objects(value, type_) for value in columns[name]]
         return columns
 
-    def _copy_lines(self, blocks: Iterator[bytes]) -> None:
-        last = b"\n"
-        for block in blocks:
-            self._stream.write(block)
-            last = block[-1:] or last
-        if last != b"\n":
-            self._stream.write(b"\n")
-
     def close(self) -> None:
         pass
 
@@ -85,10 +91,6 @@ class JsonLinesWriter(_TextWriter):
 
     def _objects(self, block: Block) -> Iterator[bytes]:
         return dump_objects(self._columns(block), self._schema)
-
-    def copy(self, path: str) -> None:
-        with open_text(path, "utf-8") as text:
-            self._copy_lines(text.blocks)
 
     @classmethod
     def has_rows(cls, file: File) -> bool:
@@ -105,23 +107,15 @@ class JsonLinesWriter(_TextWriter):
 class JsonArrayWriter(JsonLinesWriter):
     """An array with one row on each line."""
 
-    _before = b"[\n"
+    _before = b""
 
     def write(self, block: Block) -> None:
         self._stream.write(self._before + b",\n".join(self._objects(block)))
         self._before = b",\n"
 
-    def copy(self, path: str) -> None:
-        with open_text(path, "utf-8") as text:
-            held = self._before + next(text.blocks).removeprefix(b"[\n")
-            for block in text.blocks:
-                self._stream.write(held[:-3])
-                held = held[-3:] + block
-        self._stream.write(held.removesuffix(b"\n]\n"))
-        self._before = b",\n"
-
-    def close(self) -> None:
-        self._stream.write(b"\n]\n" if self._before == b",\n" else b"[]\n")
+    @classmethod
+    def frame(cls, schema: pa.Schema) -> Frame:
+        return Frame(b"[\n", b",\n", b"\n]\n")
 
     @classmethod
     def check_append(cls, file: File, schema: pa.Schema) -> None:
@@ -135,8 +129,6 @@ class CsvWriter(_TextWriter):
     def __init__(self, stream: BinaryIO, schema: pa.Schema) -> None:
         super().__init__(stream, schema)
         self._json = {field.name for field in schema if isinstance(field.type, pa.JsonType)}
-        self._header = self._line(schema.names)
-        stream.write(self._header + b"\n")
 
     def write(self, block: Block) -> None:
         columns = self._columns(block)
@@ -144,11 +136,9 @@ class CsvWriter(_TextWriter):
             columns[name] = [None if value is None else dump_json(value).decode() for value in columns[name]]
         self._stream.write(b"\n".join([*map(self._line, zip(*columns.values(), strict=True)), b""]))
 
-    def copy(self, path: str) -> None:
-        with open_text(path, "utf-8") as text:
-            head = next(text.blocks).removeprefix(codecs.BOM_UTF8).removeprefix(self._header)
-            head = head.removeprefix(b"\r").removeprefix(b"\n")
-            self._copy_lines(itertools.chain([head], text.blocks))
+    @classmethod
+    def frame(cls, schema: pa.Schema) -> Frame:
+        return Frame(head=cls._line(schema.names) + b"\n")
 
     @classmethod
     def fit(cls, values: dict[str, Any], schema: pa.Schema) -> dict[str, str]:
@@ -212,6 +202,7 @@ class ParquetWriter(Writer):
         self._add(block.to_arrow(self._schema))
 
     def copy(self, path: str) -> None:
+        """Adds the rows of a file that this class wrote, or that passed `check_append`."""
         with storage.open(path, read_ahead=4 << 20) as stream:
             parquet = pq.ParquetFile(stream, pre_buffer=False)
             for batch in parquet.iter_batches(batch_rows(parquet), use_threads=False):
@@ -265,9 +256,27 @@ WRITERS: Mapping[str, type[Writer]] = {
 UNESCAPED_WRITERS: Mapping[str, type[Writer]] = {"csv": _UnescapedCsvWriter, "tsv": _UnescapedTsvWriter}
 
 
+def last_byte(file: File) -> bytes:
+    """Of a text file, or none if it has no text. A gzipped one has to be read through."""
+    if not _head(file):
+        return b""
+    if not is_gzip(file.path):
+        with storage.open(file.path) as stream:
+            stream.seek(file.size - 1)
+            return stream.read(1)
+    with storage.open(file.path, _HEAD_BYTES) as stream, gzip.open(stream) as text:
+        return collections.deque(iter(lambda: text.read(_HEAD_BYTES), b""), maxlen=1)[0][-1:]
+
+
 def _head(file: File) -> bytes:
-    with open_text(file.path, "utf-8") as text:
-        return text.head.removeprefix(codecs.BOM_UTF8)
+    with storage.open(file.path, _HEAD_BYTES) as stream:
+        try:
+            head = (gzip.open(stream) if is_gzip(file.path) else stream).read(_HEAD_BYTES)  # noqa: SIM115
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ConfigurationError(
+                f"{file.path} is not a whole gzip file ({error}). Choose a new file."
+            ) from None
+    return head.removeprefix(codecs.BOM_UTF8)
 
 
 def _cell(value: Any, escape: bool) -> str:

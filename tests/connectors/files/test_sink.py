@@ -209,3 +209,22 @@ def test_a_missing_bucket_is_refused_at_launch(gcs):
         FileSink("gs://no-such-bucket/out.csv").check(new_write(IDS))
     with pytest.raises(ConfigurationError, match="no-such-bucket"):
         FileSource("gs://no-such-bucket/in.csv")
+
+
+@pytest.mark.parametrize("name", ["out.json", "out.csv.gz", "out.jsonl"])
+def test_more_parts_than_one_request_can_compose_become_one_file(gcs, name):
+    names = [f"{number:02}" for number in range(35)]
+    save(f"{gcs}/{name}", IDS, *map(ids, names))
+    assert saved(f"{gcs}/{name}") == names
+    assert [file.path for file in storage.files_under(gcs)] == [f"{gcs}/{name}"]
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"\xef\xbb\xbfid\r\na", b"\nb\n"), (b"id\n", b"b\n"), (b"", b"id\nb\n")]
+)
+def test_an_append_keeps_the_bytes_that_are_there(folder, zipped, old, new):
+    path = f"{folder}/out.csv" + ".gz" * zipped
+    storage.write(path, gzip.compress(old) if zipped else old)
+    save(path, IDS, ids("b"), operation="append")
+    assert (gzip.decompress if zipped else bytes)(storage.read(path)) == old + new
