@@ -1,88 +1,39 @@
-"""Replies that are durable while the job runs. docs/resume.md describes the format."""
+"""The files that make replies durable while a job runs. docs/resume.md describes the format."""
 
 import json
 import os
+import re
 import uuid
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_llm.core import progress, storage
-from beam_llm.core.arrow import to_array, to_list
-from beam_llm.core.errors import RowError
-from beam_llm.engine.wire import Reply, RetryableError, parse_body
-from beam_llm.tasks.base import Task
+from beam_llm.core.storage import File
+from beam_llm.inference.checkpoint_entry import entry_columns
 
-RequestId = tuple[bytes, int, int]
-"""A fingerprint, the occurrence that tells identical sampled rows apart, and a limit."""
-
-_TYPES = {
-    "fingerprint": pa.binary(),
-    "occurrence": pa.int64(),
-    "max_tokens": pa.int64(),
-    "response": pa.string(),
-    "error_code": pa.string(),
-    "error_message": pa.string(),
-    "server": pa.string(),
-}
+RANGES_A_FILE = 32
+"""A file's name lists its ranges, and must fit in 255 bytes."""
+_FILE_BYTES = 4 << 20
+_GROUP_FILES = 512
+_MIN_FILES_TO_COMPACT = 16
+_READ_THREADS = 16
+_RANGES_IN_NAME = re.compile(r"\.([\d-]+)\.parquet$")
 
 
-class CheckpointEntry(NamedTuple):
-    """One row of a checkpoint file."""
+class FileGroup(NamedTuple):
+    """Files that one worker reads together."""
 
-    fingerprint: bytes
-    occurrence: int
-    max_tokens: int
-    response: str | bytes | None
-    error_code: Any = None
-    error_message: str | None = None
-    server: str | None = None
-    """For a refusal, or an answer that the context cut off, the server: another might not do that."""
-    value: Any = None
-
-
-def to_entry(task: Task, request: RequestId, reply: Reply) -> CheckpointEntry | None:
-    """What to store for a reply. None for a transient failure."""
-    server = task.engine.context_key
-    if reply.error is None and task.is_answer(reply):
-        bound_to = server if task.depends_on_server(reply, request[2]) else None
-        return CheckpointEntry(
-            *request, reply.text or _to_json(reply.body), None, None, bound_to, reply.value
-        )
-    # Someone else's server may be reconfigured at any time, so its refusals are not kept.
-    if reply.error and reply.refused and task.engine.model:
-        return CheckpointEntry(*request, None, reply.error.code, reply.error.message, server)
-    return None
-
-
-def find_reply(task: Task, entries: Iterable[CheckpointEntry], limit: int) -> Reply | None:
-    """The reply among one request's entries that sending it under `limit` would give again."""
-    for entry in entries:
-        if entry.server not in (None, task.engine.context_key):
-            continue
-        if entry.response is None:
-            reply = Reply(error=RowError(entry.error_code, entry.error_message or ""), refused=True)
-        else:
-            reply = Reply(parse_body(entry.response), value=entry.value)
-            if not _is_answer(task, reply):
-                continue
-        if entry.max_tokens == limit or (reply.body and task.holds_under(reply, entry.max_tokens, limit)):
-            return reply
-    return None
-
-
-def _is_answer(task: Task, reply: Reply) -> bool:
-    """Checkpoints of release 0.1 may hold replies that are malformed or have no answer."""
-    try:
-        task.route.validate(reply.body or {})
-    except RetryableError:
-        return False
-    return task.is_answer(reply)
+    paths: list[str]
+    newest: float
+    """When the newest file of their listing was written. A file that replaces one of them is no older."""
+    compacts: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,64 +41,158 @@ class Checkpoint:
     root: str
     attempt: str
     """Names this launch's folder, so that a retry finds what it stored without reading all."""
+    compacts: bool = True
+    """False if it is only to be read, or is removed once the job succeeds."""
 
     @property
     def answers(self) -> str:
         return f"{self.root}/v1/answers"
 
-    def earlier_files(self) -> list[str]:
-        own = f"{self.answers}/{self.attempt}/"
-        return [path for path in _parquet_files(self.answers) if not path.startswith(own)]
+    def has_answers(self) -> bool:
+        return storage.has_files(self.answers)
 
-    def read_range(self, number: int) -> list[CheckpointEntry]:
-        """What this launch has stored for one range."""
-        return [entry for path in _parquet_files(self._folder(number)) for entry in read_file(path)]
+    def earlier_files(self) -> list[FileGroup]:
+        """Those of other launches. If there are many small ones, reading them also compacts them."""
+        files = [file for file in _list(self.answers) if self._attempt_of(file) != self.attempt]
+        newest = max((file.modified for file in files), default=0.0)
+        small = [file for file in files if file.size < _FILE_BYTES // 2]
+        if self.compacts and len(small) >= _MIN_FILES_TO_COMPACT:
+            running = self._unfinished_attempts()
+            small = [file for file in small if self._attempt_of(file) not in running]
+        else:
+            small = []
+        return [
+            *(FileGroup(paths, newest, compacts=len(paths) > 1) for paths in _group(small)),
+            *(FileGroup(paths, newest) for paths in _group(sorted({*files} - {*small}))),
+        ]
 
-    def write(self, number: int, entries: Sequence[CheckpointEntry], value_type: pa.DataType | None) -> None:
-        types = _TYPES if value_type is None else {**_TYPES, "value": value_type}
-        columns = map(to_array, zip(*entries, strict=True), types.values())
-        data = pa.BufferOutputStream()
-        table = pa.table(dict(zip(types, columns, strict=True)))
-        pq.write_table(table, data, compression="zstd", write_statistics=False, write_page_checksum=True)
+    def own_files(self) -> dict[int, FileGroup]:
+        """For each range, the files in which this launch has stored some of its replies."""
+        files = _list(f"{self.answers}/{self.attempt}")
+        newest = max((file.modified for file in files), default=0.0)
+        found: dict[int, FileGroup] = defaultdict(lambda: FileGroup([], newest))
+        for file in files:
+            for number in _ranges(file.path):
+                found[number].paths.append(file.path)
+        return dict(found)
+
+    def read(self, group: FileGroup) -> list[pa.Table]:
+        """A damaged file is left out, so its requests are sent again."""
+        tables, is_whole = _read_all(group.paths)
+        if not is_whole:  # Some have been merged since they were listed, or removed after a success.
+            since = [file.path for file in _list(self.answers) if file.modified >= group.newest]
+            return list((tables | _read_all(since)[0]).values())
+        if group.compacts:
+            try:
+                _replace(tables, f"{self.answers}/compacted/0", ())
+            except Exception as error:  # Each file system has errors of its own.
+                progress.warn(f"Could not compact the checkpoint {self.root} ({error})")
+        return list(tables.values())
+
+    def write(self, writer: str, ranges: Collection[int], table: pa.Table) -> None:
         if storage.is_local(self.root) and not storage.exists(self.root):
             storage.make_private_folder(self.root)
-        storage.write(f"{self._folder(number)}/{uuid.uuid4().hex}.parquet", data.getvalue().to_pybytes())
+        _write(f"{self.answers}/{self.attempt}/{writer}", ranges, table)
+
+    def merge(self, writer: str) -> None:
+        """Replaces one writer's small files by larger ones."""
+        folder = f"{self.answers}/{self.attempt}/{writer}"
+        small = [file for file in _list(folder) if file.size < _FILE_BYTES // 2]
+        for paths in _group(sorted(small, key=lambda file: file.modified), by_ranges=True):
+            if len(paths) > 1:
+                _replace(_read_all(paths)[0], folder, set().union(*map(_ranges, paths)))
 
     def remove(self, attempts: Iterable[str]) -> None:
         """Removes these launches' answers. Other jobs may share the folder."""
         for attempt in attempts:
             storage.remove_folder(f"{self.answers}/{attempt}")
-        if storage.is_local(self.root):
-            with suppress(OSError):
-                os.rmdir(self.answers)  # Only if it is empty.
+        _remove_if_empty([self.answers])
 
-    def _folder(self, number: int) -> str:
-        return f"{self.answers}/{self.attempt}/{number}"
+    def _attempt_of(self, file: File) -> str:
+        return file.path.removeprefix(f"{self.answers}/").partition("/")[0]
+
+    def _unfinished_attempts(self) -> set[str]:
+        """The last launch of each run that has a record. It may be running, and need its files to retry."""
+        attempts = set()
+        for record in storage.files_under(f"{self.root}/v1/runs"):
+            with suppress(Exception):  # Its run has just ended, or it is damaged.
+                attempts.add(json.loads(storage.read(record.path))["attempts"][-1])
+        return attempts
 
 
-def read_file(path: str) -> list[CheckpointEntry]:
-    """A file's entries. A damaged file has none, so its requests are sent again."""
+def _list(folder: str) -> list[File]:
+    return [file for file in storage.files_under(folder) if file.path.endswith(".parquet")]
+
+
+def _ranges(path: str) -> set[int]:
+    return set(map(int, found[1].split("-"))) if (found := _RANGES_IN_NAME.search(path)) else set()
+
+
+def _group(files: Iterable[File], *, by_ranges: bool = False) -> Iterator[list[str]]:
+    """Runs of files that together are no more than one large file."""
+    paths: list[str] = []
+    size, ranges = 0, set[int]()
+    for file in files:
+        own = _ranges(file.path) if by_ranges else set()
+        if paths and (
+            size + file.size > _FILE_BYTES or len(ranges | own) > RANGES_A_FILE or len(paths) == _GROUP_FILES
+        ):
+            yield paths
+            paths, size, ranges = [], 0, set()
+        paths.append(file.path)
+        size, ranges = size + file.size, ranges | own
+    if paths:
+        yield paths
+
+
+def _read_all(paths: Sequence[str]) -> tuple[dict[str, pa.Table], bool]:
+    """The tables of the files that are not damaged, and whether every file was still there."""
+    with ThreadPoolExecutor(_READ_THREADS) as pool:
+        contents = dict(zip(paths, pool.map(_read_if_there, paths), strict=True))
+    tables = {}
+    for path, data in contents.items():
+        try:
+            if data is not None:
+                file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+                tables[path] = entry_columns(file.read(use_threads=False))
+        except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+            progress.warn(f"Skipped the damaged checkpoint file {path} ({str(error).strip()})")
+    return tables, None not in contents.values()
+
+
+def _read_if_there(path: str) -> bytes | None:
     try:
-        data = storage.read(path)
+        return storage.read(path)
     except Exception:  # Each file system has errors of its own.
         if storage.exists(path):
             raise
-        return []  # The job that wrote it has succeeded since it was listed.
-    try:
-        table = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(use_threads=False)
-        names = [*_TYPES, *({"value"} & set(table.column_names))]
-        return list(map(CheckpointEntry, *(to_list(table[name]) for name in names)))
-    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
-        progress.warn(f"Skipped the damaged checkpoint file {path} ({str(error).strip()})")
-        return []
+        return None
 
 
-def _parquet_files(folder: str) -> list[str]:
-    return [file.path for file in storage.files_under(folder) if file.path.endswith(".parquet")]
+def _write(folder: str, ranges: Collection[int], table: pa.Table) -> None:
+    data = pa.BufferOutputStream()
+    pq.write_table(table, data, compression="zstd", write_statistics=False, write_page_checksum=True)
+    name = ".".join(filter(None, [uuid.uuid4().hex[:16], "-".join(map(str, sorted(ranges))), "parquet"]))
+    storage.write(f"{folder}/{name}", data.getvalue().to_pybytes())
 
 
-def _to_json(body: dict[str, Any] | None) -> str:
-    try:
-        return orjson.dumps(body).decode()
-    except orjson.JSONEncodeError:  # A lone surrogate, or a huge integer.
-        return json.dumps(body)
+def _replace(tables: dict[str, pa.Table], folder: str, ranges: Collection[int]) -> None:
+    """Writes before it removes. A crash between the two leaves entries twice, until the next merge."""
+    by_schema = defaultdict(list)
+    for table in tables.values():
+        by_schema[table.schema].append(table)
+    for alike in by_schema.values():
+        table = pa.concat_tables(alike)
+        keys = [name for name in table.column_names if name != "value"]
+        numbered = table.select(keys).append_column("row", pa.arange(0, len(table)))
+        first = numbered.group_by(keys, use_threads=False).aggregate([("row", "min")])["row_min"]
+        _write(folder, ranges, table.take(first))
+    storage.remove(*tables)
+    groups = {os.path.dirname(path) for path in tables}
+    _remove_if_empty([*groups, *map(os.path.dirname, groups)])
+
+
+def _remove_if_empty(folders: Iterable[str]) -> None:
+    for folder in filter(storage.is_local, folders):
+        with suppress(OSError):
+            os.rmdir(folder)

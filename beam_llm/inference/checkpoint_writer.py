@@ -2,31 +2,52 @@
 
 import threading
 import time
+import uuid
 from collections import defaultdict, deque
 
 from beam_llm.core import progress
 from beam_llm.core.errors import JobError
 from beam_llm.engine.client import Engine
 from beam_llm.engine.wire import Reply
-from beam_llm.inference.checkpoint import Checkpoint, CheckpointEntry, RequestId, to_entry
+from beam_llm.inference.checkpoint import RANGES_A_FILE, Checkpoint
+from beam_llm.inference.checkpoint_entry import CheckpointEntry, RequestId, to_entry, to_table
 from beam_llm.tasks.base import Task
 
 FLUSH_SECS = 5.0
 PATIENCE_SECS = 60.0
 """How long writes may keep failing before the job does."""
+FILES_A_MERGE = 32
+
+_writers: dict[Checkpoint, "CheckpointWriter"] = {}
+_writers_lock = threading.Lock()
+
+
+def open_writer(checkpoint: Checkpoint, engine: Engine) -> "CheckpointWriter":
+    """The writer that this process's threads share. Each caller must close it once."""
+    with _writers_lock:
+        writer = _writers.get(checkpoint) or _writers.setdefault(checkpoint, CheckpointWriter(checkpoint))
+        if not writer.users:
+            writer.start(engine)
+        writer.users += 1
+        return writer
 
 
 class CheckpointWriter:
-    """Queues replies, and every few seconds writes a file for each range that has some."""
+    """Queues replies, writes them as one file every few seconds, and merges those files as they add up."""
 
-    def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
-        self._checkpoint, self._engine = checkpoint, engine
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.users = 0
+        self._checkpoint, self._name = checkpoint, uuid.uuid4().hex[:12]
         self._arrived: deque[tuple[int, Task, RequestId, Reply]] = deque()
-        self._queued: dict[tuple[int, Task], list[CheckpointEntry]] = defaultdict(list)
+        self._queued: dict[object, dict[int, list[CheckpointEntry]]] = defaultdict(lambda: defaultdict(list))
+        """By the type of their values, then by range."""
+        self._files = 0
+        self._lock, self._merging = threading.Lock(), threading.Lock()
+
+    def start(self, engine: Engine) -> None:
         self._failure: JobError | None = None
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
-        threading.Thread(target=self._keep_flushing, daemon=True).start()
+        self._stopped = threading.Event()
+        threading.Thread(target=self._keep_flushing, args=(engine, self._stopped), daemon=True).start()
 
     def add(self, number: int, task: Task, request: RequestId, reply: Reply) -> None:
         """Does next to nothing, since it runs on the loop that all requests share."""
@@ -38,38 +59,59 @@ class CheckpointWriter:
 
     def close(self) -> None:
         """Makes all that is queued durable. Raises `JobError` if it cannot."""
-        if not self._closed.is_set():
-            self._closed.set()
-            # A second try, so that one transient error does not lose answers that are paid for.
-            if self._flush() and (failure := self._flush()):
-                raise failure
+        with _writers_lock:
+            self.users -= 1
+            if not self.users:
+                self._stopped.set()
+        # A second try, so that one transient error does not lose answers that are paid for.
+        if self._flush() and (failure := self._flush()):
+            raise failure
+        self._merge_if_due()  # Also waits for one under way, which must not outlast the job's clean-up.
 
     def _flush(self) -> JobError | None:
         with self._lock:
             for _ in range(len(self._arrived)):
                 number, task, request, reply = self._arrived.popleft()
                 if entry := to_entry(task, request, reply):
-                    self._queued[number, task].append(entry)
-            for number, task in list(self._queued):
-                try:
-                    self._checkpoint.write(number, self._queued[number, task], task.value_type)
-                except Exception as error:  # Each file system has errors of its own.
-                    return JobError(
-                        f"cannot save answers in the checkpoint {self._checkpoint.root} ({error}). "
-                        "Free some space there, or choose another checkpoint_path."
-                    )
-                del self._queued[number, task]
+                    self._queued[task.value_type][number].append(entry)
+            for value_type, by_range in self._queued.items():
+                while ranges := sorted(by_range)[:RANGES_A_FILE]:
+                    entries = [entry for number in ranges for entry in by_range[number]]
+                    try:
+                        self._checkpoint.write(self._name, ranges, to_table(entries, value_type))
+                    except Exception as error:  # Each file system has errors of its own.
+                        return JobError(
+                            f"cannot save answers in the checkpoint {self._checkpoint.root} ({error}). "
+                            "Free some space there, or choose another checkpoint_path."
+                        )
+                    self._files += 1
+                    for number in ranges:
+                        del by_range[number]
+            self._failure = None
         return None
 
-    def _keep_flushing(self) -> None:
-        while not self._closed.wait(FLUSH_SECS):
+    def _merge_if_due(self) -> None:
+        with self._merging:
+            if self._files >= FILES_A_MERGE:
+                self._files = 0
+                try:
+                    self._checkpoint.merge(self._name)
+                except Exception as error:  # The small files serve as well.
+                    progress.warn(
+                        f"Could not merge files in the checkpoint {self._checkpoint.root} ({error})"
+                    )
+
+    def _keep_flushing(self, engine: Engine, stopped: threading.Event) -> None:
+        while not stopped.wait(FLUSH_SECS):
             if failure := self._flush():
                 progress.warn(f"No requests are sent for now: {failure}")
-                with self._engine.paused():
-                    self._retry()
+                with engine.paused():
+                    self._retry(stopped)
+            else:
+                self._merge_if_due()
 
-    def _retry(self) -> None:
+    def _retry(self, stopped: threading.Event) -> None:
         deadline = time.monotonic() + PATIENCE_SECS
-        while not self._closed.wait(FLUSH_SECS / 5) and (failure := self._flush()):
+        while not stopped.wait(FLUSH_SECS / 5) and (failure := self._flush()):
             if time.monotonic() > deadline:
                 self._failure = failure

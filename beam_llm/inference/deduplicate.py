@@ -8,7 +8,7 @@ from typing import NamedTuple
 from beam_llm.core.block import Block
 from beam_llm.core.errors import RowError
 from beam_llm.engine.wire import Reply
-from beam_llm.inference.checkpoint import CheckpointEntry, RequestId, find_reply
+from beam_llm.inference.checkpoint_entry import CheckpointEntry, RequestId, find_reply
 from beam_llm.inference.workload import EncodedBlock, Workload
 from beam_llm.tasks.base import EncodedRequest
 
@@ -46,7 +46,7 @@ class PendingBlock:
 
 
 class Deduplicator:
-    """Holds only a range's distinct requests, since one prompt may stand in millions of rows.
+    """Holds only a range's distinct requests and row ids, since one prompt may fill millions of rows.
 
     `stored` are entries of earlier runs, and `retried` those of an earlier try at this very range.
     """

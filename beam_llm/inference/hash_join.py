@@ -8,7 +8,8 @@ import apache_beam as beam
 from apache_beam.pvalue import AsSingleton
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_llm.inference.checkpoint import Checkpoint, read_file
+from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.inference.checkpoint_entry import from_table
 from beam_llm.inference.packing import Packed, Packer
 
 Keyed = tuple[int, Any]
@@ -41,7 +42,7 @@ class HashJoin:
             | "Start" >> beam.Impulse()
             | "ListCheckpoint" >> beam.FlatMap(_list_files, checkpoint)
             | "SpreadFiles" >> beam.Reshuffle()
-            | "ReadCheckpoint" >> beam.Map(_read_file)
+            | "ReadCheckpoint" >> beam.FlatMap(_read_files, checkpoint)
             | "BucketStored" >> self._bucket(is_stored=True)
         )
         return (
@@ -100,12 +101,12 @@ def _find_splits(bucket: Any) -> Iterable[Any]:
     return [(fingerprint, first[fingerprint]) for fingerprint in split]
 
 
-def _list_files(_: bytes, checkpoint: Checkpoint) -> Iterable[str]:
+def _list_files(_: bytes, checkpoint: Checkpoint) -> Iterable[Any]:
     return checkpoint.earlier_files()
 
 
-def _read_file(path: str) -> Any:
-    return list(map(tuple, read_file(path)))  # Plain tuples pickle several times faster than named ones.
+def _read_files(group: Any, checkpoint: Checkpoint) -> Iterable[Any]:
+    return map(from_table, checkpoint.read(group))
 
 
 def _match(bucket: Any, packer: Packer) -> Iterator[Any]:

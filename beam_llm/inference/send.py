@@ -13,7 +13,8 @@ from beam_llm.core.block import BLOCK_BYTES, Block, batched
 from beam_llm.core.coders import BlockCoder
 from beam_llm.engine.client import engine_for
 from beam_llm.engine.spec import EngineSpec
-from beam_llm.inference.checkpoint import Checkpoint, CheckpointEntry
+from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.inference.checkpoint_entry import CheckpointEntry
 from beam_llm.inference.hash_join import unpacked
 from beam_llm.inference.packing import Packed
 from beam_llm.inference.sender import Answered, Chunk, Sender

@@ -14,8 +14,9 @@ from beam_llm.core.progress import Monitor
 from beam_llm.core.response import sum_tokens
 from beam_llm.engine.client import engine_for
 from beam_llm.engine.wire import Reply
-from beam_llm.inference.checkpoint import Checkpoint, CheckpointEntry
-from beam_llm.inference.checkpoint_writer import CheckpointWriter
+from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.inference.checkpoint_entry import CheckpointEntry, from_table
+from beam_llm.inference.checkpoint_writer import open_writer
 from beam_llm.inference.deduplicate import Deduplicator, PendingBlock, PendingRequest, Slot
 from beam_llm.inference.workload import EncodedBlock, Workload
 
@@ -62,7 +63,9 @@ class Sender:
     def __init__(self, workload: Workload, checkpoint: Checkpoint | None, monitor: Monitor) -> None:
         self._workload, self._checkpoint, self._monitor = workload, checkpoint, monitor
         self._engine = engine_for(workload.tasks[0].engine)
-        self._writer = CheckpointWriter(checkpoint, self._engine) if checkpoint else None
+        self._tried = checkpoint.own_files() if checkpoint else {}
+        """What earlier tries at this bundle have stored."""
+        self._writer = open_writer(checkpoint, self._engine) if checkpoint else None
         self._pending: list[_PendingChunk] = []
         self._arrived: deque[PendingRequest] = deque()
         self._is_checked = False
@@ -71,7 +74,10 @@ class Sender:
         self, chunks: Iterable[Chunk], number: int = 0, stored: Iterable[CheckpointEntry] = ()
     ) -> Iterator[Answered]:
         """Submits a range. Returns once the engine needs more, having given all that is answered by then."""
-        retried = self._checkpoint.read_range(number) if self._checkpoint else ()
+        tables = (
+            self._checkpoint.read(self._tried[number]) if self._checkpoint and number in self._tried else ()
+        )
+        retried = (CheckpointEntry(*entry) for table in tables for entry in from_table(table))
         deduplicator = Deduplicator(self._workload, stored, retried)
         submitted: list[futures.Future[None]] = []
         for chunk in chunks:
@@ -97,8 +103,9 @@ class Sender:
         self._engine.cancel(future for chunk in self._pending for future in chunk.awaited)
         self._pending.clear()
         self._publish_progress()
-        if self._writer:
-            self._writer.close()
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close()
 
     def _submit(self, unsent: Sequence[PendingRequest], number: int) -> Iterator[futures.Future[None]]:
         tasks, size = self._workload.tasks, self._workload.batching.batch_size
@@ -114,8 +121,8 @@ class Sender:
     def _on_reply(self, number: int, batch: Sequence[PendingRequest], index: int, reply: Reply) -> None:
         request = batch[index]
         request.slot.reply = reply
-        if self._writer:
-            self._writer.add(number, self._workload.tasks[request.task], request.id, reply)
+        if writer := self._writer:
+            writer.add(number, self._workload.tasks[request.task], request.id, reply)
         self._arrived.append(request)
 
     def _publish_progress(self) -> None:

@@ -47,7 +47,7 @@ class ShuffleByRange(beam.PTransform):
         repeats = AsDict(join.repeated_keys(waiting.ids)) if workload.pk_columns else {}
         groups = AsDict(join.split_requests(waiting.groups)) if workload.has_groups else {}
 
-        resumes = checkpoint is not None and bool(checkpoint.earlier_files())
+        resumes = checkpoint is not None and checkpoint.has_answers()
         partition = _Partition(packer, workload.pk_columns, resumes)
         step = beam.ParDo(partition, bounds, repeats, groups).with_output_types(Keyed)
         if checkpoint and resumes:

@@ -45,7 +45,7 @@ def plan(
     if output_table:
         sink = open_sink(spec.output_table, Cloud.of(beam_options))
         root = checkpoint_root(spec, beam_options, source, sink)
-    checkpoint = Checkpoint(root, "plan") if root else None
+    checkpoint = Checkpoint(root, "plan", compacts=False) if root else None
     return make_plan(
         source.blocks(spec.limit), workload, checkpoint, None if spec.is_local else spec.gpu_type
     )

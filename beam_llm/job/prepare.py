@@ -115,7 +115,7 @@ def prepare_batch(
     context = CommitContext(
         sink,
         write,
-        Checkpoint(root, attempt),
+        Checkpoint(root, attempt, compacts=bool(spec.checkpoint_path)),
         bool(spec.checkpoint_path),
         record,
         spec.max_error_rate,

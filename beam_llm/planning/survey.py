@@ -8,7 +8,8 @@ from typing import Any
 from beam_llm.batching.prompts import prompt_bytes, sort_key
 from beam_llm.core.block import Block
 from beam_llm.core.errors import RowError
-from beam_llm.inference.checkpoint import Checkpoint, RequestId, find_reply, read_file
+from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.inference.checkpoint_entry import CheckpointEntry, RequestId, find_reply, from_table
 from beam_llm.inference.workload import Workload
 from beam_llm.tasks.base import EncodedRequest, Task
 
@@ -82,13 +83,14 @@ def _encoded_rows(blocks: Iterable[Block], workload: Workload) -> Iterator[tuple
 
 def _drop_answered(requests: dict[RequestId, Pending], checkpoint: Checkpoint, task: Task) -> int:
     """Gives the number of rows that waited for what it dropped."""
-    if not (files := checkpoint.earlier_files()):
+    if not (groups := checkpoint.earlier_files()):
         return 0
     by_fingerprint = defaultdict(list)
     for wanted in requests:
         by_fingerprint[wanted[:2]].append(wanted)
     rows = 0
-    for stored in (stored for path in files for stored in read_file(path)):
+    tables = (table for group in groups for table in checkpoint.read(group))
+    for stored in (CheckpointEntry._make(entry) for table in tables for entry in from_table(table)):
         for wanted in by_fingerprint.get((stored.fingerprint, stored.occurrence), ()):
             if wanted in requests and find_reply(task, [stored], wanted[2]):
                 rows += requests.pop(wanted).rows

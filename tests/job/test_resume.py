@@ -1,5 +1,6 @@
 """Checkpoints: what is reused, what never is, and what a kill costs."""
 
+import io
 import json
 import math
 import os
@@ -16,7 +17,10 @@ from apache_beam.runners.portability.fn_api_runner.fn_runner import BundleManage
 
 import beam_llm
 from beam_llm.connectors.files import FileSink
+from beam_llm.core import storage
 from beam_llm.engine import hardware
+from beam_llm.inference import checkpoint_writer
+from beam_llm.inference.checkpoint import Checkpoint
 from beam_llm.inference.checkpoint_writer import FLUSH_SECS
 from beam_llm.job.local import LocalRun
 from tests.support.engines import close_engines, is_running, wait_until
@@ -268,3 +272,64 @@ def test_a_spoilt_reply_in_an_old_checkpoint_is_sent_again(sent_for, tmp_path, s
     pq.write_table(table.from_pylist([entry], table.schema), file)
 
     assert (sent_for(["a"]), sent_for(["a"])) == (["a"], [])
+
+
+def files_in(folder):
+    return [file.path for file in storage.files_under(str(folder)) if file.path.endswith(".parquet")]
+
+
+def test_a_long_job_merges_its_files_and_loses_no_answer(sent_for, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint_writer, "FLUSH_SECS", 0.001)
+    monkeypatch.setattr(checkpoint_writer, "FILES_A_MERGE", 4)
+    server.delay, prompts = 0.005, [f"row {index}" for index in range(60)]
+    sent_for(prompts, max_in_flight=1)
+
+    assert len(files_in(tmp_path / "kept")) <= 4
+    assert sent_for(prompts) == []
+
+
+def spread(file, folder, copies):
+    """Lays one file's entries out as the release did after a long job: a file each, some of them twice."""
+    table = pq.read_table(file)
+    file.unlink()
+    for index in range(copies):
+        pq.write_table(table.slice(index % len(table), 1), data := io.BytesIO())
+        storage.write(f"{folder}/v1/answers/old{index % 3}/{index}/file.parquet", data.getvalue())
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_rerun_compacts_many_small_files(sent_for, tmp_path, request, remote):
+    kept = request.getfixturevalue("gcs") if remote else tmp_path / "kept"
+    sent_for(prompts := [f"row {index}" for index in range(20)])
+    spread(*(tmp_path / "kept").rglob("*.parquet"), kept, 25)
+
+    assert sent_for(prompts[:1], checkpoint_path=kept) == []
+    (file,) = files_in(kept)
+    assert pq.read_table(io.BytesIO(storage.read(file))).num_rows == 20
+    assert sent_for(prompts, checkpoint_path=kept) == []
+
+
+def test_compaction_leaves_the_files_of_an_unfinished_run(sent_for, tmp_path):
+    sent_for(prompts := [f"row {index}" for index in range(30)])
+    spread(*(kept := tmp_path / "kept").rglob("*.parquet"), kept, 30)
+    (kept / "v1/runs/other.json").write_text(json.dumps({"token": "t", "attempts": ["old0", "old1"]}))
+
+    assert sent_for(prompts) == []
+    assert sorted(Path(file).parents[1].name for file in files_in(kept)) == ["compacted", *["old1"] * 10]
+
+
+def test_files_that_another_job_compacts_after_they_are_listed_are_still_found(
+    sent_for, tmp_path, monkeypatch
+):
+    sent_for(prompts := [f"row {index}" for index in range(20)])
+    spread(*(kept := tmp_path / "kept").rglob("*.parquet"), kept, 20)
+    list_files = Checkpoint.earlier_files
+
+    def list_then_compact(checkpoint):
+        groups = list_files(checkpoint)
+        for group in groups:
+            checkpoint.read(group)
+        return groups
+
+    monkeypatch.setattr(Checkpoint, "earlier_files", list_then_compact)
+    assert sent_for(prompts) == []
