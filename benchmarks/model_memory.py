@@ -31,7 +31,7 @@ BLOCK_BYTES = 1 << 20
 
 
 class DiskBucket(BaseHTTPRequestHandler):
-    """Cloud Storage's list, ranged read and resumable upload, over a folder.
+    """Cloud Storage's list, metadata, ranged read and resumable upload, over a folder.
 
     The emulator that the tests use rewrites a whole object for each chunk, too slowly for gigabytes.
     """
@@ -44,11 +44,15 @@ class DiskBucket(BaseHTTPRequestHandler):
         if "/o/" not in path:
             self.answer(200, {"items": list(self.objects.values())})
             return
+        name = unquote(path.partition("/o/")[2])
+        if "Range" not in self.headers:
+            self.answer(200, self.objects[name])
+            return
         first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         self.send_response(206)
         self.send_header("Content-Length", str(last + 1 - first))
         self.end_headers()
-        with (self.folder / unquote(path.partition("/o/")[2])).open("rb") as stream:
+        with (self.folder / name).open("rb") as stream:
             self.connection.sendfile(stream, first, last + 1 - first)
 
     def do_POST(self) -> None:

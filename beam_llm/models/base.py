@@ -1,6 +1,5 @@
-"""What every kind of model comes down to: a pinned list of files, and a source to read them from."""
+"""A model is a pinned list of files, and a store to read them from."""
 
-import abc
 import hashlib
 import json
 import re
@@ -9,7 +8,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-Write = Callable[[bytes], object]
 OnProgress = Callable[[int, int], None]
 
 BLOCK_BYTES = 1 << 20
@@ -22,9 +20,9 @@ class ModelFile:
     Attributes:
         name: Its path in the folder that vLLM is given.
         size: Its length in bytes.
-        location: Its path in the source. A registry keeps the tokenizer apart from the weights.
-        checksum: `algorithm:hex`, where the source has one.
-        version: Its generation or time of change, where the source has one.
+        location: Its path in the store. A registry keeps the tokenizer apart from the weights.
+        checksum: `algorithm:hex`, where the store has one.
+        version: Its generation or time of change, where the store has one.
     """
 
     name: str
@@ -40,29 +38,20 @@ class ModelStore:
     Methods raise `ConfigurationError` for what trying again cannot fix. Anything else is retried.
     """
 
+    def save(self, file: ModelFile, path: Path, connections: int = 1) -> None:
+        """Downloads `file` to `path`, which may hold a failed attempt. The caller verifies it.
+
+        The folder around `path` is for this file alone. The caller deletes it to cancel the download.
+        """
+        raise NotImplementedError
+
     def on_disk(self, file: ModelFile) -> Iterable[Path]:
         """Places on this machine that may hold `file` already. The caller verifies them."""
         return ()
 
     def needs_local_login(self) -> bool:
-        """Whether it opens only to credentials that this machine has, and that workers will lack."""
+        """Whether reading needs credentials that this machine has and workers lack."""
         return False
-
-
-class SlicedStore(ModelStore, abc.ABC):
-    """A source that can start a read anywhere in a file."""
-
-    @abc.abstractmethod
-    def read(self, file: ModelFile, start: int, end: int, write: Write) -> None:
-        """Hands the bytes from `start` up to `end` to `write`, a block at a time."""
-
-
-class WholeFileSource(ModelStore, abc.ABC):
-    """A source whose client only saves whole files."""
-
-    @abc.abstractmethod
-    def save(self, file: ModelFile, path: Path) -> None:
-        """Writes `file` to `path`, and may use the folder around it meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +77,7 @@ class ResolvedModel:
     is_local: bool = False
     prompt_template: str | None = None
     output_schema: dict[str, Any] | None = field(default=None, hash=False)
-    # Names under which the cache finds this model again when its source cannot be reached.
+    # Names under which the cache finds this model again when its store cannot be reached.
     offline_names: tuple[str, ...] = field(default=(), repr=False, compare=False)
 
     @property

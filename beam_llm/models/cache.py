@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import time
-import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,7 +23,7 @@ from beam_llm.models.base import ModelFile, OnProgress, ResolvedModel, describe_
 from beam_llm.models.checksums import has_size, is_intact
 from beam_llm.models.contents import is_weights
 from beam_llm.models.local import LocalFolder
-from beam_llm.models.transfer import Workers, download, read_small
+from beam_llm.models.transfer import download, read_small, run_each
 
 _LAYOUT = "v1"
 
@@ -79,7 +78,7 @@ def fetch_model(
         ) from error
     if not tokenizer_only:
         for name in model.offline_names:
-            _note(_pointer(root, name), {"name": name, "entry": entry.home.name})
+            _try_write(_pointer(root, name), {"name": name, "entry": entry.home.name})
     return entry.folder
 
 
@@ -112,13 +111,13 @@ class _Entry:
         key = digest([model.identity, [(file.name, file.size) for file in model.files]])
         self.home = root / f"{slug}-{key}"
         self.folder = self.home / ("tokenizer" if tokenizer_only else "model")
-        self._twin = self.home / ("model" if tokenizer_only else "tokenizer")
+        self._sibling = self.home / ("model" if tokenizer_only else "tokenizer")
         self._receipt = self.folder.with_suffix(".json")
         self._model = model
         self._files = [file for file in model.files if not (tokenizer_only and is_weights(file))]
 
     def is_published(self) -> bool:
-        """Whether the folder is there and sound. Only files touched since their check are read again."""
+        """Whether the folder is complete. Only files touched since their check are read again."""
         if not all(has_size(self.folder / file.name, file) for file in self._files):
             return False
         try:
@@ -126,63 +125,60 @@ class _Entry:
             if not all(file.checksum and is_intact(self.folder / file.name, file) for file in touched):
                 return False
             if touched:
-                _note(self._receipt, self._describe(self.folder))
+                _try_write(self._receipt, self._describe(self.folder))
         except FileNotFoundError:  # Another process found the same damage, and is fixing it.
             return False
         return True
 
-    def build(self, worker_count: int, deadline: float, on_progress: OnProgress | None) -> None:
-        """Gathers the files beside the folder, and publishes them with one rename. Needs the lock."""
-        gathered, scratch = self.folder.with_suffix(".partial"), self.folder.with_suffix(".tmp")
-        self._withdraw(gathered)
+    def build(self, workers: int, deadline: float, on_progress: OnProgress | None) -> None:
+        """Collects the files in a sibling folder, and publishes it with one rename. Needs the lock."""
+        pending, scratch = self.folder.with_suffix(".partial"), self.folder.with_suffix(".tmp")
+        self._unpublish(pending)
         shutil.rmtree(scratch, ignore_errors=True)
-        gathered.mkdir(exist_ok=True)
+        pending.mkdir(exist_ok=True)
         scratch.mkdir(exist_ok=True)
-        total = sum(file.size for file in self._files)
-        workers = Workers(
-            worker_count, deadline, lambda done: on_progress(done, total) if on_progress else None
-        )
+        total, reused, missing = sum(file.size for file in self._files), 0, []
+
+        def report(downloaded: int = 0) -> None:
+            if on_progress:
+                on_progress(reused + downloaded, total)
+
         try:
-            workers.run([partial(self._reuse, file, gathered, workers) for file in self._files])
-            missing = [file for file in self._files if not (gathered / file.name).exists()]
+            find = partial(self._find_copy, pending)
+            for file, found in run_each(find, self._files, workers, deadline, report):
+                if found:
+                    _link(found, pending / file.name)
+                    reused += file.size
+                else:
+                    (pending / file.name).unlink(missing_ok=True)
+                    missing.append(file)
             self._check_space(missing)
-            download(self._model.source, missing, gathered, scratch, workers)
+            download(self._model.source, missing, pending, scratch, workers, deadline, report)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-        _write(self._receipt, self._describe(gathered))
-        gathered.rename(self.folder)
+        _write(self._receipt, self._describe(pending))
+        pending.rename(self.folder)
 
     def _touched(self) -> list[ModelFile]:
         checked = _read(self._receipt).get("mtimes_ns", {})
         now = self._describe(self.folder)["mtimes_ns"]
         return [file for file in self._files if checked.get(file.name) != now[file.name]]
 
-    def _withdraw(self, gathered: Path) -> None:
-        """Takes a damaged folder out of service, and keeps what can still be trusted."""
+    def _unpublish(self, pending: Path) -> None:
+        """Renames a damaged folder to `pending`, and keeps the files that a checksum can verify."""
         if not self.folder.exists():
             return
-        shutil.rmtree(gathered, ignore_errors=True)
-        self.folder.rename(gathered)
+        shutil.rmtree(pending, ignore_errors=True)
+        self.folder.rename(pending)
         for file in self._files:
             if file.checksum is None:
-                (gathered / file.name).unlink(missing_ok=True)
+                (pending / file.name).unlink(missing_ok=True)
 
-    def _reuse(self, file: ModelFile, gathered: Path, workers: Workers) -> None:
-        """Keeps a file from an interrupted download, or links to a copy elsewhere on this machine."""
-        target = gathered / file.name
-        twin = [self._twin / file.name] if file.checksum else []
-        places = (target, *twin, *self._model.source.on_disk(file))
-        found = next((path for path in places if is_intact(path, file)), None)
-        workers.advance(file.size if found else 0)
-        if found == target:
-            return
-        target.unlink(missing_ok=True)
-        if found:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                os.link(found.resolve(), target)
-            except OSError:  # It is on another file system, or is someone else's.
-                target.symlink_to(found.resolve())
+    def _find_copy(self, pending: Path, file: ModelFile) -> Path | None:
+        """An intact copy from an interrupted download, or from elsewhere on this machine."""
+        sibling = [self._sibling / file.name] if file.checksum else []
+        places = (pending / file.name, *sibling, *self._model.source.on_disk(file))
+        return next((path for path in places if is_intact(path, file)), None)
 
     def _check_space(self, files: Sequence[ModelFile]) -> None:
         needed, free = sum(file.size for file in files), shutil.disk_usage(self.home).free
@@ -199,6 +195,17 @@ class _Entry:
             "files": [dataclasses.asdict(file) for file in self._files],
             "mtimes_ns": {file.name: (folder / file.name).stat().st_mtime_ns for file in self._files},
         }
+
+
+def _link(found: Path, target: Path) -> None:
+    if found == target:
+        return
+    target.unlink(missing_ok=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(found.resolve(), target)
+    except OSError:  # It is on another file system, or another user owns it.
+        target.symlink_to(found.resolve())
 
 
 def _root(options: ModelOptions) -> Path:
@@ -222,14 +229,11 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _write(path: Path, record: dict[str, Any]) -> None:
-    path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    draft.write_text(json.dumps(record, indent=1))
-    draft.replace(path)
+    storage.write(str(path), json.dumps(record, indent=1).encode(), private=False)
 
 
-def _note(path: Path, record: dict[str, Any]) -> None:
-    """Writes a record that only saves later work, so that a read-only cache still serves."""
+def _try_write(path: Path, record: dict[str, Any]) -> None:
+    """Writes an optional record. Errors are ignored, so that a read-only cache still works."""
     if _read(path) != record:
         with suppress(OSError):
             _write(path, record)

@@ -1,4 +1,4 @@
-"""Checks a file on disk against what its source says of it."""
+"""Checks a file on disk against the size and checksum that its store listed."""
 
 import hashlib
 from pathlib import Path
@@ -32,7 +32,7 @@ def has_size(path: Path, file: ModelFile) -> bool:
 
 
 def is_intact(path: Path, file: ModelFile) -> bool:
-    """Whether `path` has the size of `file`, and its checksum where the source has one."""
+    """Whether `path` has the size of `file`, and its checksum where the store has one."""
     if not has_size(path, file):
         return False
     return file.checksum is None or checksum_of(path, file.checksum.partition(":")[0]) == file.checksum

@@ -1,6 +1,7 @@
 """Which of a folder's files vLLM needs, and whether they add up to a model."""
 
 import json
+import posixpath
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from beam_llm.models.base import ModelFile, ModelStore, ResolvedModel, digest
 from beam_llm.models.transfer import read_small
 
 CONFIG = "config.json"
+_MODULES = "modules.json"
 _TEMPLATES = "additional_chat_templates"
 # In vLLM's order of preference. It loads the first format that it finds, and no other.
 _WEIGHT_INDEXES = {
@@ -65,7 +67,7 @@ def inspect_model(
     if CONFIG not in folder.files:
         raise ConfigurationError(f'model_name: "{name}" has no {CONFIG}.{_hint_at_config(folder.files)}')
     config = folder.json(CONFIG)
-    names = {*folder.weights(), *filter(_is_support, folder.files)}
+    names = {*folder.weights(), *filter(_is_support, folder.files), *folder.module_files()}
     files = tuple(folder.files[name] for name in sorted(names))
     if not pinned:
         identity += "@" + digest([(file.name, file.size, file.checksum or file.version) for file in files])
@@ -90,10 +92,10 @@ def _hint_at_config(names: Iterable[str]) -> str:
         return " It is an adapter: merge it into its base model first."
     if inner := [name.removesuffix(f"/{CONFIG}") for name in names if name.endswith(f"/{CONFIG}")]:
         return f' Did you mean its folder "{inner[0]}"?'
-    return f" If it was being staged, stage it again. (files: {_some(names)})"
+    return f" If it was being staged, stage it again. (files: {_first_few(names)})"
 
 
-def _some(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
@@ -106,15 +108,25 @@ class _Folder:
         self._source = source
         self._nearby = nearby
 
-    def json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str, expected: type = dict) -> Any:
         data = read_small(self._source, self.files[name], self._nearby)
         try:
             value = json.loads(data)
         except ValueError as error:
-            raise self._fault(f"has a {name} that is not JSON ({error})") from None
-        if not isinstance(value, dict):
-            raise self._fault(f"has a {name} that is not a JSON object")
+            raise self._error(f"has a {name} that is not JSON ({error})") from None
+        if not isinstance(value, expected):
+            raise self._error(f"has a {name} that is not a JSON {'object' if expected is dict else 'array'}")
         return value
+
+    def module_files(self) -> list[str]:
+        """The files in the folders that a Sentence Transformers model lists, such as `1_Pooling`.
+
+        Without them vLLM only warns, and pools in its default way, which gives other vectors.
+        """
+        modules = self.json(_MODULES, list) if _MODULES in self.files else []
+        paths = [module.get("path") for module in modules if isinstance(module, dict)]
+        folders = tuple(f"{posixpath.normpath(path)}/" for path in paths if isinstance(path, str))
+        return [name for name in self.files if name.startswith(folders) and "/." not in name]
 
     def weights(self) -> list[str]:
         """The weights in the one format that vLLM will load, with their index if they have one."""
@@ -134,9 +146,9 @@ class _Folder:
                 self._refuse_placeholders(name for name in names if name != index)
                 return names
         if missing:
-            raise self._fault(f"lacks weights that its index names: {_some(missing)}")
-        found = _some(sorted(self.files))
-        raise self._fault(f"has no weights that vLLM loads: *.safetensors, *.bin or *.pt (files: {found})")
+            raise self._error(f"lacks weights that its index names: {_first_few(missing)}")
+        found = _first_few(sorted(self.files))
+        raise self._error(f"has no weights that vLLM loads: *.safetensors, *.bin or *.pt (files: {found})")
 
     def chat_template(self) -> str | None:
         if file := self.files.get("chat_template.jinja"):
@@ -152,15 +164,15 @@ class _Folder:
     def _shards(self, index: str) -> list[str]:
         weight_map = self.json(index).get("weight_map")
         if not weight_map or not isinstance(weight_map, dict):
-            raise self._fault(f"has no weight_map in its {index}")
+            raise self._error(f"has no weight_map in its {index}")
         return sorted({str(shard) for shard in weight_map.values()})
 
     def _refuse_placeholders(self, names: Iterable[str]) -> None:
         for file in (self.files[name] for name in names):
             if file.size == 0:
-                raise self._fault(f"has an empty {file.name}")
+                raise self._error(f"has an empty {file.name}")
             if file.size < 200 and read_small(self._source, file, self._nearby).startswith(_LFS_POINTER):
-                raise self._fault(f"has a Git LFS pointer in place of {file.name}: run `git lfs pull`")
+                raise self._error(f"has a Git LFS pointer in place of {file.name}: run `git lfs pull`")
 
-    def _fault(self, text: str) -> ConfigurationError:
+    def _error(self, text: str) -> ConfigurationError:
         return ConfigurationError(f'model_name: "{self._name}" {text}.')

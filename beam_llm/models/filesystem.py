@@ -4,17 +4,18 @@ Beam gives no checksum that can be computed locally, so files are pinned by size
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from apache_beam.io.filesystem import BeamIOError, CompressionTypes
+from apache_beam.io.filesystem import BeamIOError
 from apache_beam.io.filesystems import FileSystems
 
 from beam_llm.core.beam_internals import ensure_file_system_options
 from beam_llm.core.errors import ConfigurationError
-from beam_llm.models.base import BLOCK_BYTES, ModelFile, SlicedStore, Write, describe_error
+from beam_llm.models.base import BLOCK_BYTES, ModelFile, ModelStore, describe_error
 
 
 @dataclass(frozen=True)
-class BeamFolder(SlicedStore):
+class BeamFolder(ModelStore):
     url: str
 
     def listing(self) -> list[ModelFile]:
@@ -26,16 +27,15 @@ class BeamFolder(SlicedStore):
                 "A Hugging Face model is named as org/name."
             ) from None
 
-    def read(self, file: ModelFile, start: int, end: int, write: Write) -> None:
-        path = f"{self.url}/{file.location}"
-        with FileSystems.open(path, compression_type=CompressionTypes.UNCOMPRESSED) as stream:
-            stream.seek(start)
-            while start < end and (block := stream.read(min(BLOCK_BYTES, end - start))):
-                write(block)
-                start += len(block)
+    def save(self, file: ModelFile, path: Path, connections: int = 1) -> None:
+        ensure_file_system_options()
+        url = f"{self.url}/{file.location}"
+        with FileSystems.open(url, compression_type="uncompressed") as remote, path.open("wb") as local:
+            while path.exists() and (block := remote.read(BLOCK_BYTES)):
+                local.write(block)
         # Checked last, so that a change during the read is caught too.
         if file not in self._match(file.location):
-            raise ConfigurationError(f"{path} was replaced after the job was launched.")
+            raise ConfigurationError(f"{url} was replaced after the job was launched.")
 
     def _match(self, pattern: str) -> list[ModelFile]:
         ensure_file_system_options()

@@ -8,23 +8,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 from google.api_core import exceptions
 from google.auth.exceptions import DefaultCredentialsError, RefreshError
-from google.cloud.storage import Blob, Bucket, Client
+from google.cloud.storage import Blob, Bucket, Client, transfer_manager
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, EngineError
-from beam_llm.models.base import ModelFile, SlicedStore, Write, describe_error
+from beam_llm.models.base import BLOCK_BYTES, ModelFile, ModelStore, describe_error
 
-# The client holds one chunk in memory for each upload. Its own default is 100 MB.
-_UPLOAD_CHUNK_BYTES = 16 << 20
-_LIST_RETRY = DEFAULT_RETRY.with_timeout(30)
+# The size of a download's slices, and of the chunk that each upload holds in memory.
+CHUNK_BYTES = 16 << 20
+_RETRY = DEFAULT_RETRY.with_timeout(30)
 
 
 @dataclass(frozen=True)
-class BucketFolder(SlicedStore):
+class BucketFolder(ModelStore):
     """Credentials are those of the machine that reads."""
 
     bucket: str
@@ -41,7 +40,7 @@ class BucketFolder(SlicedStore):
 
     def listing(self) -> list[ModelFile]:
         with self._explained("list"):
-            blobs = list(self._bucket().list_blobs(prefix=self.prefix, retry=_LIST_RETRY))
+            blobs = list(self._bucket().list_blobs(prefix=self.prefix, retry=_RETRY))
         files = []
         for blob in blobs:
             name = blob.name.removeprefix(self.prefix)
@@ -51,13 +50,20 @@ class BucketFolder(SlicedStore):
             files.append(ModelFile(name, blob.size, name, checksum, str(blob.generation)))
         return files
 
-    def read(self, file: ModelFile, start: int, end: int, write: Write) -> None:
+    def save(self, file: ModelFile, path: Path, connections: int = 1) -> None:
         try:
             with self._refusals("read"):
                 blob = Blob(self.prefix + file.location, self._bucket(), generation=int(file.version or 0))
-                # The caller retries, and checks the whole file.
-                sink = SimpleNamespace(write=write)
-                blob.download_to_file(sink, start=start, end=end - 1, checksum=None, retry=None)
+                blob.reload(retry=_RETRY)
+                transfer_manager.download_chunks_concurrently(
+                    blob,
+                    str(path),
+                    CHUNK_BYTES,
+                    download_kwargs={"retry": _RETRY},
+                    worker_type=transfer_manager.THREAD,
+                    max_workers=connections,
+                    crc32c_checksum=False,  # The caller checks against the checksum listed at launch.
+                )
         except exceptions.NotFound:
             raise ConfigurationError(
                 f"{self}/{file.location} was replaced or deleted after the job was launched."
@@ -67,14 +73,8 @@ class BucketFolder(SlicedStore):
         """Sends a file in chunks. The service shows an object only once it is whole."""
         with self._explained("write to"), path.open("rb") as stream:
             blob = Blob(self.prefix + name, self._bucket())
-            with blob.open(
-                "wb",
-                chunk_size=_UPLOAD_CHUNK_BYTES,
-                ignore_flush=True,
-                checksum="crc32c",
-                retry=DEFAULT_RETRY,
-            ) as writer:
-                while block := stream.read(1 << 20):
+            with blob.open("wb", CHUNK_BYTES, ignore_flush=True, checksum="crc32c") as writer:
+                while block := stream.read(BLOCK_BYTES):
                     writer.write(block)
                     advance(len(block))
 
@@ -96,7 +96,7 @@ class BucketFolder(SlicedStore):
 
     @contextmanager
     def _explained(self, action: str) -> Iterator[None]:
-        """For calls that the client has retried already."""
+        """Turns every error into one of ours, for calls that the client has already retried."""
         try:
             with self._refusals(action):
                 yield
@@ -104,7 +104,7 @@ class BucketFolder(SlicedStore):
             raise
         except exceptions.NotFound:
             raise ConfigurationError(f'{self}: the bucket "{self.bucket}" does not exist.') from None
-        except Exception as error:  # The client lets the errors of three libraries through.
+        except Exception as error:  # The client also raises the errors of requests and google-auth.
             raise EngineError(f"could not {action} {self} ({describe_error(error)})") from None
 
 

@@ -1,6 +1,7 @@
 """Models on the Hugging Face Hub, pinned to a commit.
 
-`snapshot_download` is not used: it verifies no checksum over HTTP, and has no deadline.
+Files come by `http_get`, the function under `snapshot_download`. `snapshot_download` itself prefers Xet,
+which cannot be cancelled at a deadline and may buffer gigabytes.
 """
 
 import dataclasses
@@ -9,49 +10,72 @@ import os
 import re
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import HfApi, constants, get_hf_file_metadata, get_token, hf_hub_url
+from huggingface_hub import (
+    HfApi,
+    constants,
+    get_hf_file_metadata,
+    get_token,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
+from huggingface_hub.file_download import http_get
 from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+from huggingface_hub.utils import build_hf_headers, tqdm
 
 from beam_llm.core.errors import ConfigurationError, EngineError
 from beam_llm.core.options import ModelOptions
 from beam_llm.models.base import (
     BLOCK_BYTES,
     ModelFile,
+    ModelStore,
     ResolvedModel,
-    SlicedStore,
-    Write,
     describe_error,
     without_secrets,
 )
 from beam_llm.models.cache import find_cached
-from beam_llm.models.contents import CONFIG, inspect_model, is_safe_name
+from beam_llm.models.contents import CONFIG, inspect_model
 from beam_llm.models.secrets import read_token
-from beam_llm.models.transfer import THREAD_NAME, launch_pauses
+from beam_llm.models.transfer import launch_pauses
 
 _LOG = logging.getLogger(__name__)
 
+# With the default of 10 MiB, each file in progress takes about 50 MB. There is no argument for this.
+constants.DOWNLOAD_CHUNK_SIZE = BLOCK_BYTES
+
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_MIN_TIMEOUT_SECS = 30
+_DESTINATION: ContextVar[Path] = ContextVar("destination")
+"""The file that this thread is downloading, if any."""
 
 
 def _hide_signatures(record: logging.LogRecord) -> bool:
-    """httpx logs each URL, and a signed link to gated weights works for whoever reads the log."""
-    if (record.threadName or "").startswith(THREAD_NAME):
+    """The libraries log URLs, and a signed link to gated weights works for whoever reads the log."""
+    if _DESTINATION.get(None):
         record.msg, record.args = without_secrets(record.getMessage()), None
     return True
 
 
-logging.getLogger("httpx").addFilter(_hide_signatures)
-logging.getLogger("httpx2").addFilter(_hide_signatures)
+for _name in ("httpx", "httpx2", "huggingface_hub.file_download", "huggingface_hub.utils._http"):
+    logging.getLogger(_name).addFilter(_hide_signatures)
+
+
+class _HiddenProgressBar(tqdm):
+    """Draws nothing. It is called for each chunk, so it also stops a cancelled download."""
+
+    def __init__(self, **_: Any) -> None:
+        super().__init__(disable=True)
+
+    def update(self, n: float | None = 1) -> None:
+        _DESTINATION.get().stat()
 
 
 @dataclass(frozen=True)
-class HubCommit(SlicedStore):
+class HubCommit(ModelStore):
     """The machine that reads finds the token: in `token_secret`, or else in its environment."""
 
     repo: str
@@ -64,7 +88,7 @@ class HubCommit(SlicedStore):
         url = hf_hub_url(self.repo, CONFIG, revision=self.commit, endpoint=_endpoint())
         try:
             get_hf_file_metadata(url, token=False, library_name="beam-llm")
-        except Exception as error:  # Only a refusal tells anything.
+        except Exception as error:  # A network error says nothing about access.
             return isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404)
         return False
 
@@ -74,33 +98,22 @@ class HubCommit(SlicedStore):
         if file.checksum:  # Another commit may have brought the same file.
             yield home / "blobs" / file.checksum.partition(":")[2]
 
-    def read(self, file: ModelFile, start: int, end: int, write: Write) -> None:
+    def save(self, file: ModelFile, path: Path, connections: int = 1) -> None:
         if constants.HF_HUB_OFFLINE:
             raise ConfigurationError(f"{file.name} of {self.repo} is not cached, and HF_HUB_OFFLINE is set.")
-        whole = (start, end) == (0, file.size)
-        ranged = {} if whole else {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        with http_stream_backoff(
-            "GET",
-            hf_hub_url(self.repo, file.location, revision=self.commit, endpoint=_endpoint()),
-            headers=build_hf_headers(token=_token(self.token_secret), library_name="beam-llm") | ranged,
-            timeout=max(constants.HF_HUB_DOWNLOAD_TIMEOUT, _MIN_TIMEOUT_SECS),
-            # The library knows how long a rate limit lasts. The caller retries everything else.
-            retry_on_exceptions=(),
-            retry_on_status_codes=(429,),
-        ) as response:
-            try:
-                hf_raise_for_status(response)
-            except HfHubHTTPError as error:
-                _raise_if_refused(error, self.repo, self.commit)
-                raise
-            # A mirror may ignore the range, and send the file from its start.
-            position = start if response.status_code == 206 else 0
-            for piece in response.iter_bytes():
-                for offset in range(max(start - position, 0), min(len(piece), end - position), BLOCK_BYTES):
-                    write(piece[offset : min(offset + BLOCK_BYTES, end - position)])
-                position += len(piece)
-                if position > end:
-                    break
+        url = hf_hub_url(self.repo, file.location, revision=self.commit, endpoint=_endpoint())
+        headers = build_hf_headers(token=_token(self.token_secret), library_name="beam-llm")
+        previous = _DESTINATION.set(path)
+        try:
+            with path.open("ab") as stream:
+                http_get(
+                    url, stream, resume_size=stream.tell(), headers=headers, tqdm_class=_HiddenProgressBar
+                )
+        except HfHubHTTPError as error:
+            _raise_if_refused(error, self.repo, self.commit)
+            raise
+        finally:
+            _DESTINATION.reset(previous)
 
 
 def resolve_hub(options: ModelOptions) -> ResolvedModel:
@@ -112,11 +125,11 @@ def resolve_hub(options: ModelOptions) -> ResolvedModel:
     if constants.HF_HUB_OFFLINE:
         if model := _from_either_cache(repo, revision, options):
             return model
-        raise ConfigurationError(f"{_not_here(repo, revision)}, and HF_HUB_OFFLINE is set.")
+        raise ConfigurationError(f"{_not_cached(repo, revision)}, and HF_HUB_OFFLINE is set.")
     for pause in (0, *launch_pauses()):
         time.sleep(pause)
         try:
-            commit, listing = _ask_hub(repo, revision, _token(options.hf_token_secret))
+            commit, listing = _list_files(repo, revision, _token(options.hf_token_secret))
         except ConfigurationError:
             raise
         except Exception as error:  # The HTTP library, and so its errors, differ between releases.
@@ -128,10 +141,10 @@ def resolve_hub(options: ModelOptions) -> ResolvedModel:
         if model := _from_either_cache(repo, revision, options):
             _LOG.warning("The Hub cannot be reached (%s). Using the cached %s.", cause, model.identity)
             return model
-    raise EngineError(f"{_not_here(repo, revision)}, and the Hugging Face Hub cannot be reached ({cause}).")
+    raise EngineError(f"{_not_cached(repo, revision)}, and the Hugging Face Hub cannot be reached ({cause}).")
 
 
-def _not_here(repo: str, revision: str) -> str:
+def _not_cached(repo: str, revision: str) -> str:
     return f'model_name: "{repo}" is not a folder, revision "{revision}" is not cached in full'
 
 
@@ -139,7 +152,7 @@ def _token(secret: str | None) -> str | None:
     return read_token(secret) if secret else None
 
 
-def _ask_hub(repo: str, revision: str, token: str | None) -> tuple[str, list[ModelFile]]:
+def _list_files(repo: str, revision: str, token: str | None) -> tuple[str, list[ModelFile]]:
     api = HfApi(endpoint=_endpoint(), token=token, library_name="beam-llm")
     commit = api.model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
     if not commit or not _COMMIT.fullmatch(commit):
@@ -163,12 +176,10 @@ def _from_own_cache(repo: str, revision: str, options: ModelOptions) -> Resolved
 
 
 def _from_standard_cache(repo: str, revision: str, options: ModelOptions) -> ResolvedModel | None:
-    home = _standard_cache(repo)
-    ref = home / "refs" / revision
-    commit = ref.read_text().strip() if is_safe_name(revision) and ref.is_file() else revision
-    if not _COMMIT.fullmatch(commit):
+    config = try_to_load_from_cache(repo, CONFIG, revision=revision)
+    if not isinstance(config, str):
         return None
-    snapshot = home / "snapshots" / commit
+    snapshot = Path(config).parent
     listing = []
     for path in filter(Path.is_file, snapshot.rglob("*")):
         name = path.relative_to(snapshot).as_posix()
@@ -176,8 +187,8 @@ def _from_standard_cache(repo: str, revision: str, options: ModelOptions) -> Res
         checksum = _checksum(path.readlink().name) if path.is_symlink() else None
         listing.append(ModelFile(name, path.stat().st_size, name, checksum))
     try:
-        return _inspect(options, revision, commit, listing)
-    except (ConfigurationError, EngineError):  # That cache holds whichever files someone once asked for.
+        return _inspect(options, revision, snapshot.name, listing)
+    except (ConfigurationError, EngineError):  # That cache may hold only some of the model's files.
         return None
 
 
@@ -206,7 +217,7 @@ def _raise_if_refused(error: HfHubHTTPError, repo: str, revision: str) -> None:
 
 
 def _checksum(object_id: str) -> str | None:
-    """Large files are named by SHA-256, and others as Git names them. A gated model hides the former."""
+    """SHA-256 for a large file, else Git's blob id. None if the Hub masks it, as for a gated model."""
     if re.fullmatch(r"[0-9a-f]{64}", object_id):
         return f"sha256:{object_id}"
     return f"git:{object_id}" if _COMMIT.fullmatch(object_id) else None

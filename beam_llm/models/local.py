@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from beam_llm.core.errors import ConfigurationError
-from beam_llm.models.base import BLOCK_BYTES, ModelFile, SlicedStore, Write
+from beam_llm.models.base import ModelFile, ModelStore
 
 # Deep enough for a registry's `components/tokenizer/additional_chat_templates`, and shallow enough
 # that naming a home folder by mistake fails quickly.
@@ -14,7 +14,7 @@ _MAX_DEPTH = 3
 
 
 @dataclass(frozen=True)
-class LocalFolder(SlicedStore):
+class LocalFolder(ModelStore):
     """Files are pinned by size and time of change: hashing the weights would slow every launch."""
 
     path: str
@@ -31,12 +31,6 @@ class LocalFolder(SlicedStore):
 
     def on_disk(self, file: ModelFile) -> Iterable[Path]:
         return [self._unchanged(file)]
-
-    def read(self, file: ModelFile, start: int, end: int, write: Write) -> None:
-        with self._unchanged(file).open("rb") as stream:
-            stream.seek(start)
-            while block := stream.read(min(BLOCK_BYTES, end - stream.tell())):
-                write(block)
 
     def _walk(self, prefix: str, depth: int) -> Iterator[ModelFile]:
         for entry in list(os.scandir(Path(self.path, prefix))):

@@ -20,7 +20,7 @@ from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, EngineError, did_you_mean
 from beam_llm.core.options import ModelOptions
-from beam_llm.models.base import ModelFile, ModelStore, ResolvedModel, WholeFileSource, describe_error
+from beam_llm.models.base import ModelFile, ModelStore, ResolvedModel, describe_error
 from beam_llm.models.contents import CONFIG, inspect_model, is_safe_name
 from beam_llm.models.local import LocalFolder
 from beam_llm.models.mlmodel import to_jinja, to_json_schema
@@ -32,7 +32,7 @@ _DATABASE_URI = re.compile(r"(sqlite|postgresql|mysql|mssql)\b")
 
 
 @dataclass(frozen=True)
-class Artifacts(WholeFileSource):
+class Artifacts(ModelStore):
     """Files that only MLflow's client can reach. Credentials come from the reader's environment."""
 
     uri: str
@@ -47,7 +47,7 @@ class Artifacts(WholeFileSource):
             else:
                 yield ModelFile(item.path, item.file_size or 0, item.path, version=version)
 
-    def save(self, file: ModelFile, path: Path) -> None:
+    def save(self, file: ModelFile, path: Path, connections: int = 1) -> None:
         # A folder of its own, since an artifact may have the same name as `path`.
         folder = path.with_suffix(".artifacts")
         folder.mkdir(exist_ok=True)
@@ -211,7 +211,9 @@ def _flatten(listing: Sequence[ModelFile], flavor: Mapping[str, Any]) -> list[Mo
             "components/tokenizer/",
         ]
     else:
-        folders = configs if len(configs) == 1 else [""]
+        # The model is the folder that holds every config.json. Inner ones belong to its modules.
+        outer = min(configs, key=len, default="")
+        folders = [outer if all(config.startswith(outer) for config in configs) else ""]
     flat = {}
     for folder in folders:
         for file in listing:

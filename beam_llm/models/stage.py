@@ -1,16 +1,16 @@
 """Copies a model into a bucket, so that a fleet of workers does not meet the Hub's rate limit."""
 
 import math
-from functools import partial
+import threading
 
 from beam_llm.core.errors import ConfigurationError, EngineError
 from beam_llm.core.options import ModelOptions
-from beam_llm.models.base import OnProgress, ResolvedModel
+from beam_llm.models.base import ModelFile, OnProgress, ResolvedModel
 from beam_llm.models.cache import fetch_model
 from beam_llm.models.checksums import checksum_of
 from beam_llm.models.contents import CONFIG, is_model_file
 from beam_llm.models.resolve import resolve_model
-from beam_llm.models.transfer import Workers
+from beam_llm.models.transfer import run_each
 
 # Each upload holds a few copies of a chunk, so this bounds the memory.
 _MAX_UPLOADS = 4
@@ -37,8 +37,9 @@ def stage_model(
 
     bucket = BucketFolder.at(destination)
     model = resolve_model(options)
-    present = {file.name: file.checksum for file in bucket.listing() if is_model_file(file.name)}
-    if foreign := sorted(present.keys() - {file.name for file in model.files}):
+    names = {file.name for file in model.files}
+    present = {f.name: f.checksum for f in bucket.listing() if f.name in names or is_model_file(f.name)}
+    if foreign := sorted(present.keys() - names):
         raise _occupied(destination, foreign[0])
 
     fetched = 0 if model.is_local else model.size_bytes
@@ -49,18 +50,34 @@ def stage_model(
 
     folder = fetch_model(model, options, on_progress=lambda done, _: report(min(done, fetched)))
     checksums = {file.name: checksum_of(folder / file.name, "crc32c") for file in model.files}
-    missing = [name for name, checksum in checksums.items() if present.get(name) != checksum]
-    if CONFIG in present and (changed := [name for name in missing if name in present]):
+    missing = [file for file in model.files if present.get(file.name) != checksums[file.name]]
+    if CONFIG in present and (changed := [file.name for file in missing if file.name in present]):
         raise _occupied(destination, changed[0])
 
-    workers = Workers(min(options.download_workers, _MAX_UPLOADS), math.inf, report)
-    workers.advance(fetched + sum(file.size for file in model.files if file.name not in missing))
-    for names in ([name for name in checksums if name != CONFIG], [CONFIG]):
-        workers.run([partial(bucket.upload, folder / n, n, workers.advance) for n in names if n in missing])
-        stored = {file.name: file.checksum for file in bucket.listing()}
-        if wrong := [name for name in names if stored.get(name) != checksums[name]]:
-            raise EngineError(f"{bucket}/{wrong[0]} does not match what was sent. Stage the model again.")
-    report(fetched + model.size_bytes)
+    sent = {file.name: 0 if file in missing else file.size for file in model.files}
+    stopped = threading.Event()
+
+    def upload(file: ModelFile) -> None:
+        def advance(count: int) -> None:
+            if stopped.is_set():
+                raise EngineError(f"the upload of {file.name} was cancelled")
+            sent[file.name] += count
+
+        bucket.upload(folder / file.name, file.name, advance)
+
+    def report_sent() -> None:
+        report(fetched + sum(sent.values()))
+
+    workers = min(options.download_workers, _MAX_UPLOADS)
+    try:
+        for files in ([f for f in missing if f.name != CONFIG], [f for f in missing if f.name == CONFIG]):
+            list(run_each(upload, files, workers, math.inf, report_sent))
+            stored = {file.name: file.checksum for file in bucket.listing()}
+            if wrong := [file.name for file in files if stored.get(file.name) != checksums[file.name]]:
+                raise EngineError(f"{bucket}/{wrong[0]} does not match what was sent. Stage the model again.")
+    finally:
+        stopped.set()
+    report_sent()
     return resolve_model(ModelOptions.parse(model_name=destination))
 
 

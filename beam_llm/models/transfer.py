@@ -1,188 +1,136 @@
-"""Moves files from a source into a folder: in parallel, in slices, in bounded memory, verified."""
+"""What the stores' client libraries lack: one deadline, a check of every file, and progress in bytes."""
 
 import logging
 import os
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from beam_llm.core import progress
 from beam_llm.core.errors import BeamLLMError, EngineError
-from beam_llm.models.base import ModelFile, ModelStore, SlicedStore, WholeFileSource, describe_error
+from beam_llm.models.base import ModelFile, ModelStore, describe_error
 from beam_llm.models.checksums import is_intact
 
 _LOG = logging.getLogger(__name__)
+_T = TypeVar("_T")
 
-THREAD_NAME = "model-transfer"
-MIN_SLICE_BYTES = 32 << 20
-# The pauses between attempts. They start anew whenever an attempt brings bytes.
 RETRY_PAUSES_SECS: Sequence[float] = (0.5, 1, 2, 4, 8, 16, 30)
 _REPORT_SECS = 0.25
 
 
-class Workers:
-    """Threads that run tasks until one fails or the deadline passes, while the caller reports progress."""
+def run_each(
+    task: Callable[[ModelFile], _T],
+    files: Sequence[ModelFile],
+    workers: int,
+    deadline: float,
+    report: Callable[[], None],
+) -> Iterator[tuple[ModelFile, _T]]:
+    """Runs `task` on threads, and yields each file with its result. Calls `report` on this thread meanwhile.
 
-    def __init__(self, count: int, deadline: float, on_bytes: Callable[[int], None]) -> None:
-        self.count = count
-        self.stopped = threading.Event()
-        self._deadline = deadline
-        self._on_bytes = on_bytes
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def advance(self, count: int) -> None:
-        """Counts bytes. It is also where a task learns that its work is no longer wanted."""
-        if self.stopped.is_set():
-            raise EngineError("the transfer was stopped")
-        with self._lock:
-            self._bytes += count
-
-    def run(self, tasks: Sequence[Callable[[], None]]) -> None:
-        """Raises a task's error, or `TimeoutError`, without waiting for reads that hang."""
-        pool = ThreadPoolExecutor(self.count, thread_name_prefix=THREAD_NAME)
-        try:
-            pending = {pool.submit(task) for task in tasks}
-            while pending:
-                if time.monotonic() >= self._deadline:
-                    raise TimeoutError
-                done, pending = wait(pending, _REPORT_SECS, FIRST_EXCEPTION)
-                for future in done:
-                    future.result()
-                self._on_bytes(self._bytes)
-        except BaseException:
-            self.stopped.set()
-            raise
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+    Raises a task's error, or `TimeoutError` at `deadline`, without waiting for the running tasks.
+    """
+    pool = ThreadPoolExecutor(workers)
+    try:
+        pending = {pool.submit(task, file): file for file in files}
+        while pending:
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+            for future in wait(pending, _REPORT_SECS, FIRST_COMPLETED).done:
+                yield pending.pop(future), future.result()
+            report()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def download(
-    source: ModelStore, files: Sequence[ModelFile], folder: Path, scratch: Path, workers: Workers
+    store: ModelStore,
+    files: Sequence[ModelFile],
+    folder: Path,
+    scratch: Path,
+    workers: int,
+    deadline: float,
+    on_bytes: Callable[[int], None],
 ) -> None:
-    """Each file appears in `folder` only once it is whole and verified. A corrupt one gets a second try."""
-    for _ in range(2):
-        copies = [_Copy(source, file, scratch, workers.stopped, RETRY_PAUSES_SECS) for file in files]
-        workers.run([task for copy in copies for task in copy.tasks(folder, workers)])
-        files = [copy.file for copy in copies if not copy.delivered]
-        if not files:
-            return
-        workers.advance(-sum(file.size for file in files))
-    raise _corrupt(files[0])
+    """Each file moves from `scratch` into `folder` once it is verified. Delete `scratch` afterwards."""
+    total, done, stopped = sum(file.size for file in files), 0, threading.Event()
+
+    def fetch(file: ModelFile) -> Path:
+        connections = max(1, round(workers * file.size / max(total, 1)))
+        return _fetch(partial(store.save, connections=connections), file, scratch, RETRY_PAUSES_SECS, stopped)
+
+    def report() -> None:
+        on_bytes(min(done + _bytes_written(scratch), total))
+
+    try:
+        for file, path in run_each(fetch, files, workers, deadline, report):
+            (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(folder / file.name)
+            done += file.size
+    finally:
+        stopped.set()
 
 
 def launch_pauses() -> Sequence[float]:
-    """Someone is waiting at launch, so it gives up earlier than a worker does."""
+    """Fewer retries than a worker makes, since the user is waiting."""
     return RETRY_PAUSES_SECS[:3]
 
 
-def read_small(source: ModelStore, file: ModelFile, nearby: Sequence[Path] = ()) -> bytes:
+def read_small(store: ModelStore, file: ModelFile, nearby: Sequence[Path] = ()) -> bytes:
     """The verified contents of a file such as `config.json`."""
-    for path in (*(folder / file.name for folder in nearby), *source.on_disk(file)):
+    for path in (*(folder / file.name for folder in nearby), *store.on_disk(file)):
         if is_intact(path, file):
             return path.read_bytes()
     with tempfile.TemporaryDirectory(prefix="beam-llm-") as scratch:
-        copy = _Copy(source, file, Path(scratch), threading.Event(), launch_pauses())
-        copy.fill(0, file.size, lambda count: None)
-        if not is_intact(copy.path, file):
-            raise _corrupt(file)
-        return copy.path.read_bytes()
+        return _fetch(store.save, file, Path(scratch), launch_pauses(), threading.Event()).read_bytes()
 
 
-def _corrupt(file: ModelFile) -> EngineError:
-    return EngineError(f"the download of {file.name} is corrupt: its size or checksum is not the source's.")
+def _fetch(
+    save: Callable[[ModelFile, Path], None],
+    file: ModelFile,
+    scratch: Path,
+    pauses: Sequence[float],
+    stopped: threading.Event,
+) -> Path:
+    """Downloads and verifies one file. Transient errors are retried, and so is the first corrupt copy."""
+    # A unique folder, so that a thread that outlives a timeout cannot write into the next download.
+    path = Path(tempfile.mkdtemp(dir=scratch), "data")
+    remaining, was_corrupt = list(pauses), False
+    while not stopped.is_set():
+        try:
+            save(file, path)
+        except BeamLLMError:
+            raise
+        except Exception as error:  # Each client has its own types for a failed connection.
+            if not remaining or stopped.is_set():
+                # The cause is not chained, since its text may hold a signed URL.
+                raise EngineError(f"could not download {file.name} ({describe_error(error)})") from None
+            _LOG.info("Retrying the download of %s (%s)", file.name, describe_error(error))
+            stopped.wait(remaining.pop(0))
+            continue
+        if is_intact(path, file):
+            with path.open("rb") as stream:
+                os.fsync(stream.fileno())
+            return path
+        if was_corrupt:
+            raise EngineError(f"the download of {file.name} is corrupt: its size or checksum is wrong.")
+        path.unlink()
+        progress.warn(f"The download of {file.name} is corrupt, and is discarded.")
+        was_corrupt = True
+    raise EngineError(f"the download of {file.name} was cancelled")
 
 
-class _Copy:
-    """One file on its way. Its path is its own, so a thread that outlives a time-out can spoil nothing."""
-
-    def __init__(
-        self,
-        source: ModelStore,
-        file: ModelFile,
-        scratch: Path,
-        stopped: threading.Event,
-        pauses: Sequence[float],
-    ) -> None:
-        self.file = file
-        self.path = Path(tempfile.mkdtemp(dir=scratch)) / "data"
-        self.path.touch()
-        self.delivered = False
-        self._source = source
-        self._stopped = stopped
-        self._pauses = pauses
-        self._lock = threading.Lock()
-        self._slices_left = 0
-
-    def tasks(self, folder: Path, workers: Workers) -> list[Callable[[], None]]:
-        """At most a slice for each worker, since the Hub's rate limit counts requests."""
-        size = self.file.size
-        count = min(workers.count, size // MIN_SLICE_BYTES) if isinstance(self._source, SlicedStore) else 1
-        self._slices_left = count = max(count, 1)
-        return [
-            partial(self._run_slice, size * i // count, size * (i + 1) // count, folder, workers)
-            for i in range(count)
-        ]
-
-    def fill(self, start: int, end: int, advance: Callable[[int], None]) -> None:
-        """Copies a range, and goes on from where it was after a failure."""
-        position = start
-
-        def write(block: bytes) -> None:
-            nonlocal position
-            if position + len(block) > end:
-                raise EngineError(f"the source sent more of {self.file.name} than was asked for.")
-            advance(len(block))
-            stream.write(block)
-            position += len(block)
-
-        failures = 0
-        with self.path.open("r+b") as stream:
-            stream.seek(start)
-            while position < end:
-                before = position
-                try:
-                    if isinstance(self._source, WholeFileSource):
-                        self._source.save(self.file, self.path)
-                        advance(end)
-                        return
-                    assert isinstance(self._source, SlicedStore)
-                    self._source.read(self.file, position, end, write)
-                    if position < end:
-                        raise ConnectionError("the answer ended early")
-                except BeamLLMError:
-                    raise
-                except Exception as error:  # Each client has its own types for a failed connection.
-                    failures = 0 if position > before else failures
-                    self._pause(failures, describe_error(error))
-                    failures += 1
-
-    def _pause(self, failures: int, cause: str) -> None:
-        if failures >= len(self._pauses) or self._stopped.is_set():
-            # The cause is not chained, since its text may hold a signed URL.
-            raise EngineError(f"could not download {self.file.name} ({cause})") from None
-        _LOG.info("Retrying the download of %s (%s)", self.file.name, cause)
-        if self._stopped.wait(self._pauses[failures]):
-            raise EngineError("the transfer was stopped") from None
-
-    def _run_slice(self, start: int, end: int, folder: Path, workers: Workers) -> None:
-        self.fill(start, end, workers.advance)
-        with self._lock:
-            self._slices_left -= 1
-            if self._slices_left:
-                return
-        if not is_intact(self.path, self.file):
-            progress.warn(f"The download of {self.file.name} is corrupt, and is discarded.")
-            self.path.unlink()
-            return
-        with self.path.open("rb") as stream:
-            os.fsync(stream.fileno())
-        if not self._stopped.is_set():
-            target = folder / self.file.name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            self.path.replace(target)
-            self.delivered = True
+def _bytes_written(folder: Path) -> int:
+    """Counts disk blocks, since a file that arrives in slices has holes."""
+    count = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                stat = os.stat(os.path.join(parent, name))
+                count += min(stat.st_size, stat.st_blocks * 512)
+    return count

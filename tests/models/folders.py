@@ -9,6 +9,13 @@ from beam_llm.models import fetch_model, resolve_model
 REPO = "acme/tiny"
 WEIGHTS = "model.safetensors"
 WEIGHT_BYTES = 300_000
+# The files that Sentence Transformers adds to a model. It leaves the last module's folder empty.
+MODULES = {
+    "modules.json": [{"path": path} for path in ("", "1_Pooling", "./2_Dense/", "3_Normalize")],
+    "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
+    "2_Dense/config.json": {"out_features": 4},
+    "2_Dense/model.safetensors": b"dense",
+}
 
 
 def write_model(folder, changes=None, *, seed=0):

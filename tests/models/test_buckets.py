@@ -7,7 +7,17 @@ from google.cloud import storage
 
 from beam_llm.core.errors import BeamLLMError, ConfigurationError
 from beam_llm.models import fetch_model, stage_model
-from tests.models.folders import WEIGHT_BYTES, WEIGHTS, contents, fetch, options, resolve, write_model
+from tests.models.folders import (
+    MODULES,
+    REPO,
+    WEIGHT_BYTES,
+    WEIGHTS,
+    contents,
+    fetch,
+    options,
+    resolve,
+    write_model,
+)
 
 
 def blob(url):
@@ -22,6 +32,8 @@ def upload(folder, url):
 
 def test_a_bucket_folder_is_fetched_without_its_neighbours(gcs, folder, tmp_path):
     upload(folder, f"{gcs}/m")
+    (folder / "__init__.py").touch()
+    blob(f"{gcs}/m/__init__.py").upload_from_string(b"")
     blob(f"{gcs}/m2.json").upload_from_string(b"{}")
     model = resolve(f"{gcs}/m/")
     assert model.identity.startswith(f"{gcs}/m@")
@@ -67,6 +79,13 @@ def test_a_staged_model_is_the_same_model(gcs, folder):
     assert seen == sorted(seen)
     assert seen[-1] == (2 * staged.size_bytes, 2 * staged.size_bytes)
     # The generations are the same, so nothing was sent again.
+    assert stage_model(options(), gcs).files == staged.files
+
+
+def test_modules_survive_the_download_and_staging(gcs, hub, tmp_path):
+    hub.add(REPO, folder := write_model(tmp_path / "embedder", MODULES))
+    staged = stage_model(options(), gcs)
+    assert contents(fetch()) == contents(fetch(gcs)) == contents(folder)
     assert stage_model(options(), gcs).files == staged.files
 
 

@@ -3,14 +3,16 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
 from filelock import FileLock
+from huggingface_hub import constants
 
 from beam_llm.core.errors import ConfigurationError, EngineError
 from beam_llm.models import fetch_model
-from tests.models.folders import WEIGHT_BYTES, WEIGHTS, contents, fetch, options, resolve
+from tests.models.folders import REPO, WEIGHT_BYTES, WEIGHTS, contents, fetch, options, resolve, write_model
 
 # Says when it is about to fetch, and then where the model is.
 FETCH = """
@@ -25,14 +27,33 @@ def start_fetch():
     return subprocess.Popen([sys.executable, "-c", FETCH], stdout=subprocess.PIPE, text=True)
 
 
-def test_large_files_come_in_slices_with_progress(hub, folder):
+def test_progress_is_reported_within_a_file(hub, folder):
     model, seen = resolve(), []
-    path = fetch_model(model, options(download_workers=3), on_progress=lambda *both: seen.append(both))
-    assert contents(path) == contents(folder)
-    assert sum(request.startswith("/cdn/") for request in hub.requests) == 3
+    hub.faults[WEIGHTS] = ["stall"]
+
+    def on_progress(done, total):
+        seen.append((done, total))
+        if done > WEIGHT_BYTES / 3:
+            hub.release.set()
+
+    assert contents(fetch_model(model, options(), on_progress=on_progress)) == contents(folder)
     assert hub.sent[WEIGHTS] == WEIGHT_BYTES
+    assert any(WEIGHT_BYTES / 3 < done < WEIGHT_BYTES for done, _ in seen)
     assert seen == sorted(seen)
     assert seen[-1] == (model.size_bytes, model.size_bytes)
+
+
+def test_files_come_in_parallel(hub, tmp_path):
+    shards = {f"{number}.safetensors": bytes([number]) * 9000 for number in range(3)}
+    hub.add(REPO, folder := write_model(tmp_path / "sharded", {WEIGHTS: None, **shards}))
+    hub.faults = {name: ["stall"] for name in shards}
+
+    def release_once_all_have_started(done, total):
+        if not any(hub.faults.values()):
+            hub.release.set()
+
+    path = fetch_model(resolve(), options(download_workers=3), on_progress=release_once_all_have_started)
+    assert contents(path) == contents(folder)
 
 
 def test_four_processes_cause_one_download(hub, folder):
@@ -60,11 +81,13 @@ def test_a_killed_download_is_not_served_and_its_finished_files_are_kept(hub, fo
     assert not list(cache.glob("*/model.tmp"))
 
 
-@pytest.mark.parametrize("faults", [["corrupt"], ["drop"] * 6, [503, 500]])
+@pytest.mark.parametrize("faults", [["corrupt"], ["drop"] * 6, [503, 500], ["drop", 503], [429]])
 def test_a_transient_fault_is_retried(hub, folder, faults):
     hub.faults[WEIGHTS] = list(faults)
     assert contents(fetch()) == contents(folder)
-    assert hub.sent[WEIGHTS] == WEIGHT_BYTES * (2 if "corrupt" in faults else 1)
+    # A dropped connection loses only the chunk that it was in.
+    lost = hub.sent[WEIGHTS] - WEIGHT_BYTES * (2 if "corrupt" in faults else 1)
+    assert 0 <= lost <= faults.count("drop") * constants.DOWNLOAD_CHUNK_SIZE
 
 
 @pytest.mark.parametrize(("fault", "message"), [("corrupt", "is corrupt"), (503, "could not download.*503")])
@@ -77,7 +100,7 @@ def test_a_lasting_fault_fails_and_publishes_nothing(hub, cache, fault, message)
 
 
 def test_a_corrupt_config_is_noticed_at_launch(hub):
-    hub.faults["config.json"] = ["corrupt"]
+    hub.faults["config.json"] = ["corrupt"] * 2
     with pytest.raises(EngineError, match=r"config\.json is corrupt"):
         resolve()
 
@@ -88,6 +111,20 @@ def test_a_download_that_hangs_times_out_and_can_be_tried_again(hub, folder):
         fetch(download_timeout_secs=0.5)
     hub.release.set()
     assert contents(fetch()) == contents(folder)
+
+
+def test_a_download_stops_once_it_has_timed_out(hub, cache, tmp_path):
+    size = 48 << 20  # Its second half is more than the sockets' buffers hold.
+    hub.add(REPO, write_model(tmp_path / "large", {WEIGHTS: bytes(size)}))
+    model, before = resolve(), set(threading.enumerate())
+    hub.faults[WEIGHTS] = ["stall"]
+    with pytest.raises(EngineError, match="download_timeout_secs"):
+        fetch_model(model, options(download_timeout_secs=0.5))
+    hub.release.set()
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    assert hub.sent[WEIGHTS] < size
+    assert not list(cache.glob("*/model.tmp")) + list(cache.rglob(WEIGHTS))
 
 
 def test_the_wait_for_another_download_times_out():

@@ -100,6 +100,7 @@ def test_a_corrupt_file_in_the_standard_cache_is_not_used(hub, folder):
 
 def test_a_mirror_that_ignores_ranges_still_serves(hub, folder):
     hub.honours_ranges = False
+    hub.faults[WEIGHTS] = ["drop"]
     assert contents(fetch()) == contents(folder)
 
 
@@ -118,7 +119,8 @@ def test_a_listed_name_cannot_lead_outside_the_cache(hub, tmp_path, name):
     assert not list(tmp_path.rglob("out.safetensors"))
 
 
-def test_signed_links_stay_out_of_the_log(caplog):
+def test_signed_links_stay_out_of_the_log(hub, caplog):
+    hub.faults[WEIGHTS] = ["drop", 503]
     with caplog.at_level(logging.INFO):
         fetch()
     assert "/cdn/" in caplog.text

@@ -6,7 +6,7 @@ import pytest
 
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.models import fetch_model
-from tests.models.folders import REPO, WEIGHTS, contents, fetch, options, resolve, write_model
+from tests.models.folders import MODULES, REPO, WEIGHTS, contents, fetch, options, resolve, write_model
 
 INDEX = "model.safetensors.index.json"
 SHARDS = {INDEX: {"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}, "a.safetensors": b"a"}
@@ -36,6 +36,13 @@ def test_identity_follows_the_weights_and_nothing_else(folder):
         fetch_model(before, options(folder))
 
 
+def test_identity_follows_the_pooling(tmp_path):
+    folder = write_model(tmp_path / "m", MODULES)
+    before = resolve(folder)
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
+    assert resolve(folder).identity != before.identity
+
+
 def test_a_worker_without_the_folder_is_told_to_stage(folder):
     model = resolve(folder)
     folder.rename(folder.with_name("elsewhere"))
@@ -54,6 +61,12 @@ def test_a_worker_without_the_folder_is_told_to_stage(folder):
             {WEIGHTS: None, **SHARDS, "b.safetensors": b"b", "consolidated.safetensors": b"x"},
             ["a.safetensors", "b.safetensors", INDEX],
         ),
+        (
+            {**MODULES, "2_Dense/.DS_Store": b"x", "2_Dense_old/config.json": {}, "onnx/config.json": {}},
+            [*MODULES, WEIGHTS],
+        ),
+        ({**MODULES, "modules.json": None}, [WEIGHTS]),
+        ({"modules.json": [{"path": "../original"}, {"path": None}, {}, 3]}, [WEIGHTS, "modules.json"]),
         (
             {"modeling.py": b"x", "LICENSE": b"x", "._model.safetensors": b"x"},
             ["LICENSE", WEIGHTS, "modeling.py"],
@@ -84,6 +97,7 @@ def test_a_chat_template_is_found_in_either_place(tmp_path, changes, expected):
         ({"config.json": None, "step-9/config.json": {}}, 'Did you mean its folder "step-9"'),
         ({"config.json": None, "adapter_config.json": {}}, "merge it"),
         ({"config.json": b"{"}, "config.json that is not JSON"),
+        ({"modules.json": {}}, "modules.json that is not a JSON array"),
         ({"config.json": []}, "not a JSON object"),
         ({WEIGHTS: None, "model.gguf": b"x"}, "no weights that vLLM loads.*model.gguf"),
         ({WEIGHTS: b""}, "empty model.safetensors"),

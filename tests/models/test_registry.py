@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.models import fetch_model
 from beam_llm.models.mlmodel import to_jinja, to_json_schema
-from tests.models.folders import REPO, contents, fetch, options, resolve, write_model
+from tests.models.folders import MODULES, REPO, contents, fetch, options, resolve, write_model
 from tests.models.test_buckets import upload
 from tests.support.registry import Registry, save_model
 
@@ -103,8 +103,9 @@ def test_a_reference_to_the_hub_is_followed(registry, name, folder, hub):
     assert contents(fetch(model.name)) == contents(folder)
 
 
-def test_a_plain_folder_of_artifacts_serves(registry, name, tmp_path):
-    folder = write_model(tmp_path / "logged" / "artifacts" / "checkpoint")
+@pytest.mark.parametrize("changes", [{}, MODULES], ids=["plain", "modules"])
+def test_a_plain_folder_of_artifacts_serves(registry, name, tmp_path, changes):
+    folder = write_model(tmp_path / "logged" / "artifacts" / "checkpoint", changes)
     registry.register(name, tmp_path / "logged")
     assert contents(fetch(f"models:/{name}")) == contents(folder)
 
