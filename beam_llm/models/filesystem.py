@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from apache_beam.io.filesystem import BeamIOError
-from apache_beam.io.filesystems import FileSystems
 
+from beam_llm.core import storage
 from beam_llm.core.beam_internals import ensure_file_system_options
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.models.base import BLOCK_BYTES, ModelFile, ModelStore, describe_error
@@ -19,8 +19,9 @@ class BeamFolder(ModelStore):
     url: str
 
     def listing(self) -> list[ModelFile]:
+        ensure_file_system_options()
         try:
-            return self._match("**")
+            return list(map(self._describe, storage.files_under(self.url)))
         except (BeamIOError, ValueError) as error:
             raise ConfigurationError(
                 f'model_name: cannot list "{self.url}" ({describe_error(error)}). '
@@ -30,17 +31,13 @@ class BeamFolder(ModelStore):
     def save(self, file: ModelFile, path: Path, connections: int = 1) -> None:
         ensure_file_system_options()
         url = f"{self.url}/{file.location}"
-        with FileSystems.open(url, compression_type="uncompressed") as remote, path.open("wb") as local:
+        with storage.open(url) as remote, path.open("wb") as local:
             while path.exists() and (block := remote.read(BLOCK_BYTES)):
                 local.write(block)
         # Checked last, so that a change during the read is caught too.
-        if file not in self._match(file.location):
+        if file not in map(self._describe, storage.starting_with(url)):
             raise ConfigurationError(f"{url} was replaced after the job was launched.")
 
-    def _match(self, pattern: str) -> list[ModelFile]:
-        ensure_file_system_options()
-        files = []
-        for found in FileSystems.match([f"{self.url}/{pattern}"])[0].metadata_list:
-            name = found.path.removeprefix(f"{self.url}/")
-            files.append(ModelFile(name, found.size_in_bytes, name, None, str(found.last_updated_in_seconds)))
-        return files
+    def _describe(self, file: storage.File) -> ModelFile:
+        name = file.path.removeprefix(f"{self.url}/")
+        return ModelFile(name, file.size, name, version=str(file.modified))

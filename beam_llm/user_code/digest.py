@@ -1,4 +1,4 @@
-"""A digest of what a function does, for telling whether stored answers are still its answers.
+"""A digest of what a function does, which tells whether stored answers are still valid.
 
 A pickle will not do: it holds paths, line numbers, random class ids and sets in hash order.
 """
@@ -16,8 +16,8 @@ from typing import Any
 
 from beam_llm.user_code.modules import ModuleSource, is_user_file, is_user_module, nested_code, plain_name
 
-_TELLING_ATTRIBUTES = ("__annotations__", "__pydantic_fields__", "_member_map_")
-# Digests are in checkpoints' fingerprints, so a module of ours keeps the name that they have for it.
+_SIGNIFICANT_ATTRIBUTES = ("__annotations__", "__pydantic_fields__", "_member_map_")
+# Digests are in checkpoints' fingerprints, so a module that has moved is hashed by its old name.
 _STORED_NAMES = {"beam_llm.tasks.formatters": "beam_llm.handlers.formatters"}
 
 
@@ -100,8 +100,8 @@ class _Walk:
             return
         yield from (cls.__name__, cls.__bases__)
         for name, value in sorted(vars(cls).items()):
-            is_machinery = name == "_abc_impl" or (name.startswith("_") and name.endswith("_"))
-            if not is_machinery or name in _TELLING_ATTRIBUTES or isinstance(value, FunctionType):
+            is_internal = name == "_abc_impl" or (name.startswith("_") and name.endswith("_"))
+            if not is_internal or name in _SIGNIFICANT_ATTRIBUTES or isinstance(value, FunctionType):
                 yield name, value
 
 

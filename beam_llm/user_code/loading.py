@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError, did_you_mean
 from beam_llm.user_code.modules import (
     FindSource,
@@ -19,7 +20,6 @@ from beam_llm.user_code.modules import (
     find_on_path,
     is_user_file,
     plain_name,
-    read_file,
 )
 from beam_llm.user_code.shipping import Portable, portable
 
@@ -47,8 +47,9 @@ def load_file(path: str) -> ModuleType:
     """Runs a Python file as a module that can import the modules beside it."""
     path = path if "://" in path else os.path.abspath(os.path.expanduser(path))
     try:
-        text = read_file(path)
-    except (OSError, ValueError) as error:
+        with storage.explained(f"read {path}"):
+            text = storage.read(path) if storage.stat(path) else None
+    except ValueError as error:  # Beam does not know the URL's scheme.
         raise ConfigurationError(f"cannot read {path}: {error}") from error
     if text is None:
         raise ConfigurationError(f"{path} does not exist. Give the path of a Python file.")
@@ -56,7 +57,7 @@ def load_file(path: str) -> ModuleType:
     name = file_name.removesuffix(".py")
     if not name.isidentifier() or _is_reserved(name):
         name = "user_file"
-    return _run(path, UserModules(_beside(folder, {name: ModuleSource(path, text)})).load, name)
+    return _run(path, UserModules(_finder_for(folder, {name: ModuleSource(path, text)})).load, name)
 
 
 def _load_module(name: str) -> ModuleType:
@@ -66,7 +67,7 @@ def _load_module(name: str) -> ModuleType:
     if _is_importable(top):
         return _run(name, importlib.import_module, name)
     # Unlike `python -m`, an installed command does not have the working folder on its path.
-    find = _beside(os.getcwd(), {})
+    find = _finder_for(os.getcwd(), {})
     if find(top) is None:
         raise ConfigurationError(f'there is no module "{name}". Install it, or write path/to/file.py:name.')
     return _run(name, UserModules(find).load, name)
@@ -76,13 +77,13 @@ def _is_reserved(top: str) -> bool:
     return top in sys.stdlib_module_names or top in ("beam_llm", "__main__")
 
 
-def _beside(folder: str, known: dict[str, ModuleSource]) -> FindSource:
+def _finder_for(folder: str, known: dict[str, ModuleSource]) -> FindSource:
     """Finds modules as a script in `folder` would: there first, then among the user's on the path."""
 
     @functools.cache
     def is_here(top: str) -> bool:
         source = None if _is_reserved(top) else find_in_folder(folder, [top])
-        # As in Python, a folder with no `__init__.py` yields to a real module of its name.
+        # As in Python, a folder with no `__init__.py` loses to a regular module of the same name.
         return source is not None and (source.path.endswith(".py") or not _is_importable(top))
 
     @functools.cache

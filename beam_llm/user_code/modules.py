@@ -1,8 +1,8 @@
-"""Imports a user's modules from their source text, apart from every other module of the same name."""
+"""Imports a user's modules from their source text, isolated from other modules of the same name."""
 
 import builtins
 import dis
-import importlib
+import importlib.abc
 import importlib.util
 import os
 import re
@@ -12,9 +12,10 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
-from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
+
+from beam_llm.core import storage
 
 _PRIVATE_PREFIX = re.compile(r"_beam_llm_user_[0-9a-f]{32}\.?")
 _THIS_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -42,7 +43,7 @@ def is_user_file(path: str) -> bool:
 
 
 def is_user_module(module: object) -> bool:
-    # Lazy modules import something on any attribute access, hence the detour.
+    # Bypasses the module's own attribute lookup, which would make a lazy module import itself.
     names = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
     if path := names.get("__file__"):
         return path.endswith(".py") and is_user_file(path)
@@ -56,8 +57,8 @@ def plain_name(text: str) -> str:
     return _PRIVATE_PREFIX.sub("", text)
 
 
-class UserModules:
-    """The modules that `find` knows, imported under a private package.
+class UserModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports the modules that `find` knows, under a private package.
 
     Their code runs with its own `__import__`, so `import helper` finds their `helper` at any time,
     even inside a function, and neither `sys.path` nor another file's `helper` is touched.
@@ -67,19 +68,27 @@ class UserModules:
         self.find = find
         self.builtins = {**vars(builtins), "__import__": self._import}
         self._root = f"_beam_llm_user_{uuid.uuid4().hex}"
-        spec = ModuleSpec(self._root, None, loader_state=self, is_package=True)
-        sys.modules[self._root] = importlib.util.module_from_spec(spec)
-        if _Importer not in sys.meta_path:
-            sys.meta_path.insert(0, _Importer)
+        package = ModuleSpec(self._root, None, is_package=True)
+        sys.modules[self._root] = importlib.util.module_from_spec(package)
+        sys.meta_path.append(self)
 
     def load(self, name: str) -> ModuleType:
         return importlib.import_module(f"{self._root}.{name}")
 
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        root, _, inner = name.partition(".")
+        source = self.find(inner) if root == self._root and inner else None
+        return ModuleSpec(name, self, loader_state=source, is_package=source.is_package) if source else None
+
+    def exec_module(self, module: Any) -> None:
+        source = module.__spec__.loader_state
+        vars(module).update(__file__=source.path, __builtins__=self.builtins)
+        exec(source.compile(), vars(module))
+
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] = (), level: int = 0
     ) -> ModuleType:
-        if level:
-            name = absolute_name(name, level, globals.get("__package__"))
+        name = absolute_name(name, level, globals.get("__package__")) if level else name
         top = name.partition(".")[0]
         if top and self.find(top) is None:
             return builtins.__import__(name, globals, locals, fromlist)
@@ -87,39 +96,10 @@ class UserModules:
         return module if fromlist else self.load(top)
 
 
-class _Importer:
-    """Python's finder and loader for the modules of every `UserModules`."""
-
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        root, _, inner = name.partition(".")
-        if not inner or not _PRIVATE_PREFIX.fullmatch(root):
-            return None
-        modules = sys.modules[root].__spec__.loader_state  # type: ignore[union-attr]
-        if (source := modules.find(inner)) is None:
-            return None
-        loader: Any = cls
-        return ModuleSpec(name, loader, loader_state=(modules, source), is_package=source.is_package)
-
-    @staticmethod
-    def create_module(spec: ModuleSpec) -> None:
-        """Asks for an ordinary module."""
-
-    @staticmethod
-    def exec_module(module: Any) -> None:
-        modules, source = module.__spec__.loader_state
-        vars(module).update(__file__=source.path, __builtins__=modules.builtins)
-        exec(source.compile(), vars(module))
-
-
 def absolute_name(name: str, level: int, package: str | None) -> str:
-    """What an import with `level` leading dots names. One dot in a lone file means its neighbours."""
-    if not level:
-        return name
-    parents = [part for part in plain_name(package or "").split(".") if part]
-    if level - 1 > len(parents):
-        raise ImportError("attempted relative import beyond top-level package")
-    return ".".join(filter(None, [*parents[: len(parents) - level + 1], name]))
+    """Resolves an import with `level` leading dots. In a file outside a package, one dot is its folder."""
+    parent = f"folder.{plain_name(package or '')}".rstrip(".")
+    return importlib.util.resolve_name("." * level + name, parent).partition(".")[2] if level else name
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -158,36 +138,19 @@ def find_on_path(name: str) -> ModuleSource | None:
     if not all(map(is_user_file, places)):
         return None
     # The module's own name may differ from its folder's or file's under an editable install.
-    found = (find_in_folder(os.path.dirname(place), [_stem(place), *rest]) for place in places)
+    parts = (os.path.split(place.removesuffix(".py")) for place in places)
+    found = (find_in_folder(folder, [stem, *rest]) for folder, stem in parts)
     return next(filter(None, found), None)
-
-
-def _stem(path: str) -> str:
-    return os.path.basename(path).removesuffix(".py")
 
 
 def find_in_folder(folder: str, parts: Sequence[str]) -> ModuleSource | None:
     """The source of the module whose dotted name is `parts`, in a local or `gs://` folder."""
     stem = "/".join([folder, *parts])
     for path, is_package in ((f"{stem}/__init__.py", True), (f"{stem}.py", False)):
-        if (text := read_file(path)) is not None:
-            return ModuleSource(path, text, is_package)
-    if "://" in folder:
-        from apache_beam.io.filesystems import FileSystems
-
-        is_folder = bool(FileSystems.match([f"{stem}/*.py"], [1])[0].metadata_list)
-    else:
+        if storage.stat(path):
+            return ModuleSource(path, storage.read(path), is_package)
+    if storage.is_local(stem):
         is_folder = os.path.isdir(stem)
+    else:
+        is_folder = any(file.path.endswith(".py") for file in storage.starting_with(f"{stem}/"))
     return ModuleSource(stem, b"", is_package=True) if is_folder else None
-
-
-def read_file(path: str) -> bytes | None:
-    """A local or `gs://` file's content, or None if there is no such file."""
-    if "://" not in path:
-        return Path(path).read_bytes() if os.path.isfile(path) else None
-    from apache_beam.io.filesystems import FileSystems
-
-    if not FileSystems.exists(path):
-        return None
-    with FileSystems.open(path) as file:
-        return file.read()

@@ -23,9 +23,9 @@ from beam_llm.user_code.modules import (
 )
 
 _MODULES = object()
-"""Stands in a pickle for the `UserModules` that the receiver makes from the sources."""
+"""A placeholder in the pickle. The worker replaces it with a `UserModules` made from the sources."""
 _CACHED_FUNCTION: type = type(functools.cache(len))
-_MODULE_MACHINERY = ("__builtins__", "__loader__", "__path__", "__spec__")
+_IMPORT_ATTRIBUTES = ("__builtins__", "__loader__", "__path__", "__spec__")
 _REGISTRY_LOCK = threading.RLock()
 
 
@@ -33,7 +33,7 @@ def pack(function: Callable[..., Any]) -> tuple[bytes, dict[str, ModuleSource]]:
     """A pickle of `function`, and the sources that must go with it.
 
     By value comes first, since it keeps what the launcher has computed or read from files. If
-    something will not pickle, such as a lock, the receiver runs the function's module again.
+    something will not pickle, such as a lock, the worker runs the function's module again.
     """
     try:
         with _user_modules_by_value():
@@ -76,6 +76,8 @@ def _finder(namespace: dict[str, Any]) -> FindSource:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Adds what cloudpickle lacks: imports inside functions, caches, cyclic modules and pydantic models."""
+
     def __init__(self) -> None:
         self._file = io.BytesIO()
         self.sources: dict[str, ModuleSource] = {}
@@ -105,11 +107,11 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, functools.cached_property):
             return functools.cached_property, (value.func,), {"attrname": value.attrname}
         if isinstance(value, SchemaValidator | SchemaSerializer):
-            # Models share parts of their schemas, and a shared part may be half unpickled when this is built.
-            return _unshared(value.__reduce__())
+            # Copies the schema: a part shared with another model may still be incomplete during unpickling.
+            return _copy_containers(value.__reduce__())
         if isinstance(value, ModuleType) and is_user_module(value):
-            # The content follows as state, so that modules may refer to each other.
-            content = {key: item for key, item in vars(value).items() if key not in _MODULE_MACHINERY}
+            # The content is pickled as state, which lets modules refer to each other.
+            content = {key: item for key, item in vars(value).items() if key not in _IMPORT_ATTRIBUTES}
             return ModuleType, (value.__name__,), content
 
         reduced = super().reducer_override(value)
@@ -122,15 +124,15 @@ class _Pickler(cloudpickle.Pickler):
             restore = functools.partial(_set_function_state, set_state)
             return _make_function, (_MODULES, make, arguments), state, None, None, restore
         if getattr(value, "__pydantic_complete__", False):
-            # A model made in a function remembers all of that function's variables.
+            # A model defined in a function holds all of that function's variables, which may not pickle.
             reduced[2][0]["__pydantic_parent_namespace__"] = None
         return reduced
 
 
-def _unshared(value: Any) -> Any:
+def _copy_containers(value: Any) -> Any:
     if type(value) is dict:
-        return {key: _unshared(item) for key, item in value.items()}
-    return type(value)(map(_unshared, value)) if type(value) in (list, tuple) else value
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return type(value)(map(_copy_containers, value)) if type(value) in (list, tuple) else value
 
 
 class _ByName:
@@ -152,7 +154,7 @@ def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable
 
 
 def _make_function(modules: UserModules, make: Callable[..., FunctionType], arguments: Any) -> FunctionType:
-    """A function whose imports go through `modules`. Python fixes its builtins when it is made."""
+    """A function whose imports go through `modules`. Python binds a function's builtins on creation."""
     draft = make(*arguments)
     draft.__globals__["__builtins__"] = modules.builtins
     return FunctionType(draft.__code__, draft.__globals__, draft.__name__, None, draft.__closure__)

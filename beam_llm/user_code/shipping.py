@@ -12,13 +12,13 @@ from beam_llm.core.errors import ConfigurationError
 from beam_llm.user_code.digest import digest
 from beam_llm.user_code.modules import ModuleSource, UserModules, plain_name
 
-_LIVE: dict[str, "Portable"] = {}
+_INSTANCES: dict[str, "Portable"] = {}
 _LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
 class SerializedFunction:
-    """A function packed for travel."""
+    """A pickled function, and what a worker needs to load it."""
 
     name: str
     pickled: bytes
@@ -30,37 +30,37 @@ class SerializedFunction:
 class Portable:
     """Calls a function, and pickles as plain bytes. Made by `portable`."""
 
-    def __init__(self, parcel: SerializedFunction, function: Callable[..., Any] | None = None) -> None:
-        self._parcel = parcel
+    def __init__(self, serialized: SerializedFunction, function: Callable[..., Any] | None = None) -> None:
+        self._serialized = serialized
         self._function = function
-        _LIVE[parcel.token] = self
+        _INSTANCES[serialized.token] = self
 
     @property
     def function(self) -> Callable[..., Any]:
-        """The function itself, unpacked on first use."""
+        """The function itself, unpickled on first use."""
         if self._function is None:
             with _LOCK:
-                self._function = self._function or _unpack(self._parcel)
+                self._function = self._function or _deserialize(self._serialized)
         return self._function
 
     def identity(self) -> str:
         """A digest of the code and of the values that it uses, the same in every process."""
-        return digest(self.function, self._parcel.sources)
+        return digest(self.function, self._serialized.sources)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (self._parcel,)
+        return _restore, (self._serialized,)
 
     def __repr__(self) -> str:
-        return f"portable({self._parcel.name})"
+        return f"portable({self._serialized.name})"
 
 
 def portable(function: Callable[..., Any]) -> Portable:
-    """`function`, packed now with all of the user's code and values that it needs.
+    """`function`, pickled now with all of the user's code and values that it needs.
 
-    Installed libraries go by name, so the workers must have them.
+    Installed libraries are pickled by name, so the workers must have them.
     """
     if isinstance(function, Portable):
         return function
@@ -77,24 +77,24 @@ def portable(function: Callable[..., Any]) -> Portable:
     return Portable(SerializedFunction(name, pickled, sources, uuid.uuid4().hex), function)
 
 
-def _receive(parcel: SerializedFunction) -> Portable:
-    """One copy for each process: unpacking a class again would overwrite the one that is in use."""
+def _restore(serialized: SerializedFunction) -> Portable:
+    """One copy for each process: unpickling a class again would overwrite the one that is in use."""
     with _LOCK:
-        return _LIVE.get(parcel.token) or Portable(parcel)
+        return _INSTANCES.get(serialized.token) or Portable(serialized)
 
 
-def _unpack(parcel: SerializedFunction) -> Callable[..., Any]:
-    modules = UserModules(parcel.sources.get)
+def _deserialize(serialized: SerializedFunction) -> Callable[..., Any]:
+    modules = UserModules(serialized.sources.get)
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, name: Any) -> UserModules:
             return modules
 
     try:
-        return Unpickler(io.BytesIO(parcel.pickled)).load()
+        return Unpickler(io.BytesIO(serialized.pickled)).load()
     except Exception as error:
         reason = plain_name(f"{type(error).__name__}: {error}")
         raise ConfigurationError(
-            f"{parcel.name} cannot be loaded on this worker: {reason}. "
+            f"{serialized.name} cannot be loaded on this worker: {reason}. "
             "Workers need the launcher's version of Python and the libraries and data files that it uses."
         ) from error
