@@ -11,7 +11,7 @@ from beam_llm.models.base import ModelFile, ModelStore, ResolvedModel, digest
 from beam_llm.models.transfer import read_small
 
 CONFIG = "config.json"
-_MODULES = "modules.json"
+MODULES = "modules.json"
 _TEMPLATES = "additional_chat_templates"
 # In vLLM's order of preference. It loads the first format that it finds, and no other.
 _WEIGHT_INDEXES = {
@@ -123,7 +123,7 @@ class _Folder:
 
         Without them vLLM only warns, and pools in its default way, which gives other vectors.
         """
-        modules = self.json(_MODULES, list) if _MODULES in self.files else []
+        modules = self.json(MODULES, list) if MODULES in self.files else []
         paths = [module.get("path") for module in modules if isinstance(module, dict)]
         folders = tuple(f"{posixpath.normpath(path)}/" for path in paths if isinstance(path, str))
         return [name for name in self.files if name.startswith(folders) and "/." not in name]

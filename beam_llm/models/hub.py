@@ -39,7 +39,7 @@ from beam_llm.models.base import (
     without_secrets,
 )
 from beam_llm.models.cache import find_cached
-from beam_llm.models.contents import CONFIG, inspect_model
+from beam_llm.models.contents import CONFIG, MODULES, inspect_model
 from beam_llm.models.secrets import read_token
 from beam_llm.models.transfer import launch_pauses
 
@@ -121,7 +121,10 @@ def resolve_hub(options: ModelOptions) -> ResolvedModel:
     repo, revision = options.model_name, options.revision or "main"
     read_token.cache_clear()  # The secret may have a new version since the last job.
     if _COMMIT.fullmatch(revision) and (model := _from_own_cache(repo, revision, options)):
-        return model
+        names = [file.name for file in model.files]
+        # Release 0.1 cached such a model without its modules' folders, so the Hub must list it again.
+        if MODULES not in names or any("/" in name for name in names):
+            return model
     if constants.HF_HUB_OFFLINE:
         if model := _from_either_cache(repo, revision, options):
             return model

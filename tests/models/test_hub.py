@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import pickle
 import shutil
@@ -7,7 +8,17 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from beam_llm.core.errors import ConfigurationError, EngineError
 from beam_llm.models import fetch_model
-from tests.models.folders import REPO, WEIGHT_BYTES, WEIGHTS, contents, fetch, options, resolve, write_model
+from tests.models.folders import (
+    MODULES,
+    REPO,
+    WEIGHT_BYTES,
+    WEIGHTS,
+    contents,
+    fetch,
+    options,
+    resolve,
+    write_model,
+)
 
 
 @pytest.fixture(params=["offline", "unreachable"])
@@ -66,6 +77,13 @@ def test_a_fetched_model_needs_no_network(folder, disconnect, hub, tmp_path):
     assert resolve() == resolve(revision=model.source.commit) == model
     assert fetch() == path
     assert contents(path) == contents(folder)
+
+
+def test_a_commit_that_was_cached_without_its_modules_gets_them(hub, tmp_path):
+    commit = hub.add(REPO, folder := write_model(tmp_path / "embedder", MODULES))
+    model = resolve()
+    fetch_model(dataclasses.replace(model, files=[f for f in model.files if "/" not in f.name]), options())
+    assert contents(fetch(revision=commit)) == contents(folder)
 
 
 def test_the_standard_cache_needs_no_network(hub, folder, disconnect):
