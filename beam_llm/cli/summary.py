@@ -20,6 +20,10 @@ def _counts(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     details = [f"{report['rows'] - report['error_rows']:,} answered", f"{report['error_rows']:,} failed"]
     details += [f"{report[name]:,} {words}" for name, words in saved.items() if report[name]]
     yield "Rows", f"{report['rows']:,}: {', '.join(details)}"
+    # The report of an earlier release has no such count.
+    if skipped := report.get("skipped_rows"):
+        kinds = (f"{n:,} {kind.replace('_', ' ')} row{'s' * (n != 1)}" for kind, n in skipped.items())
+        yield "Skipped", ", ".join(kinds)
     for code, error in report["errors"].items():
         example = " ".join(error["example"].split())
         shortened = example if len(example) <= _EXAMPLE_CHARS else f"{example[:_EXAMPLE_CHARS]}..."

@@ -3,6 +3,7 @@
 import itertools
 import operator
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeVar
@@ -19,9 +20,24 @@ Place = tuple[int, Any]
 
 BLOCK_ROWS = 1024
 BLOCK_BYTES = 4 << 20
+OVERFLOW = "_overflow"
+"""The column for what fits no other. Its name grows by `_` until it is free."""
 _EXACT_TYPES = {pa.string(): str, pa.int64(): int, pa.bool_(): bool, pa.float64(): float}
 # Arrow holds years, durations and JSON text that Python cannot read.
 _MAY_NOT_CONVERT = re.compile("time|date|duration|json")
+
+
+class Overflow(dict[str, Any]):
+    """A row's values that the schema did not foresee, by the name of the column that they belong to."""
+
+
+@dataclass
+class ReadLog:
+    """What a reader has to tell the job's report."""
+
+    skipped: Counter[str] = field(default_factory=Counter)
+    """The lines that were not rows, by kind."""
+    notes: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -35,6 +51,7 @@ class Block:
         errors: Why a row has failed.
         ids: What identifies a row, once that is known.
         places: Where a row was in its stream or windowed collection.
+        log: From the reader. A block that has one may have no rows.
     """
 
     arrays: dict[str, pa.Array]
@@ -42,19 +59,26 @@ class Block:
     errors: list[RowError | None]
     ids: list[str | None]
     places: list[Place | None]
+    log: ReadLog | None = None
     _values: list[dict[str, Any]] | None = field(default=None, init=False, repr=False, compare=False)
 
     @classmethod
     def from_rows(cls, rows: Sequence[Row], schema: pa.Schema | None = None) -> Self:
-        values = [row.values for row in rows]
+        block = cls.from_values([row.values for row in rows], [row.error for row in rows], schema)
+        block.ids = [row.id for row in rows]
+        return block
+
+    @classmethod
+    def from_values(
+        cls,
+        values: list[dict[str, Any]],
+        errors: list[RowError | None],
+        schema: pa.Schema | None,
+        log: ReadLog | None = None,
+    ) -> Self:
         arrays, objects = _split(schema or (), [[row.get(f.name) for row in values] for f in schema or ()])
-        block = cls(
-            arrays,
-            objects if arrays and rows else list(values),
-            [row.error for row in rows],
-            [row.id for row in rows],
-            [None] * len(rows),
-        )
+        nulls = [None] * len(values)
+        block = cls(arrays, objects if arrays and values else list(values), errors, [*nulls], [*nulls], log)
         block._values = values
         return block
 
@@ -155,6 +179,17 @@ class Block:
             objects[index], errors[index] = {**(objects[index] or {}), **row.values}, row.error
         return replace(self, objects=objects, errors=errors)
 
+    def restored(self) -> Self:
+        """The rows as the input has them, for requests: each value of an `Overflow` is in its own column."""
+        changes = {
+            index: Row(extra, self.errors[index])
+            for name in self.arrays
+            if name.startswith(OVERFLOW)
+            for index, own in enumerate(self.objects)
+            if own and isinstance(extra := own.get(name), Overflow)
+        }
+        return self.with_changes(changes) if changes else self
+
     def _lists(self) -> tuple[list[Any], ...]:
         return self.objects, self.errors, self.ids, self.places
 
@@ -165,7 +200,7 @@ class Block:
             batch = pa.record_batch(self.arrays)
             with pa.ipc.new_stream(stream, batch.schema) as writer:
                 writer.write_batch(batch)
-        return _unpickle, (stream.getvalue(), *self._lists())
+        return _unpickle, (stream.getvalue(), *self._lists(), self.log)
 
 
 def block_rows(rows: int, size: int) -> int:
@@ -196,11 +231,11 @@ def batched(items: Iterable[T], size_of: Callable[[T], float], limit: float) -> 
         yield run
 
 
-def _unpickle(stream: pa.Buffer, *lists: list[Any]) -> Block:
+def _unpickle(stream: pa.Buffer, *others: Any) -> Block:
     if not stream.size:
-        return Block({}, *lists)
+        return Block({}, *others)
     batch = pa.ipc.open_stream(stream).read_next_batch()
-    return Block(dict(zip(batch.schema.names, batch.columns, strict=True)), *lists)
+    return Block(dict(zip(batch.schema.names, batch.columns, strict=True)), *others)
 
 
 def _split(

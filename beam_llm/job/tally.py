@@ -48,12 +48,16 @@ class Tally:
     ids_answered: RowSum = field(default_factory=RowSum)
     counts: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
 
     def add_input(self, block: Block, workload: Workload) -> None:
         self.content_read += content_sum(block, workload)
         self.ids_read += RowSum.of(workload.identify(block).ids)
+        if block.log:
+            self.skipped += block.log.skipped
+            self.notes |= block.log.notes
 
     def add_output(self, answered: Answered, answer_columns: Sequence[str]) -> None:
         rows = answered.rows
@@ -74,6 +78,7 @@ class Tally:
         self.ids_answered += other.ids_answered
         self.counts.update(other.counts)
         self.errors.update(other.errors)
+        self.skipped.update(other.skipped)
         self.examples = other.examples | self.examples
         self.notes |= other.notes
 
@@ -98,7 +103,8 @@ class Tally:
             "duplicate_rows": counts["rows_duplicate"],
             "reused_rows": counts["rows_reused"],
             "cut_off_rows": counts["cut_off"],
+            "skipped_rows": dict(sorted(self.skipped.items())),
             **{name: counts[name] for name in TOKEN_COUNTS},
             "cached_share": round(counts["cached_tokens"] / max(counts["prompt_tokens"], 1), 4),
-            "notes": sorted(self.notes),
+            "notes": sorted(self.notes) or ([] if counts["rows"] else ["the input is empty: it has no rows"]),
         }
