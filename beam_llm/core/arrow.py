@@ -10,7 +10,7 @@ import decimal
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import orjson
@@ -18,20 +18,26 @@ import pyarrow as pa
 
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.core.row import Row
-
-Convert = Callable[[Any], Any]
-
-CONVERSION_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
+from beam_llm.core.walk import (
+    CONVERSION_ERRORS,
+    Convert,
+    cache_by_identity,
+    cannot_store,
+    is_list,
+    unchanged,
+    walker,
+)
 
 
 def to_list(array: pa.Array | pa.ChunkedArray) -> list[Any]:
-    parse = _on_json(array.type, load_json)
-    return list(map(parse, array.to_pylist())) if parse else array.to_pylist()
+    values = array.to_pylist()
+    return list(map(_on_json(array.type, load_json), values)) if _has_json(array.type) else values
 
 
 def to_array(values: Sequence[Any], type_: pa.DataType) -> pa.Array:
     """The values must have passed `fit_arrow`."""
-    if write := _on_json(type_, lambda value: dump_json(value).decode()):
+    if _has_json(type_):
+        write = _on_json(type_, lambda value: dump_json(value).decode())
         return pa.array(list(map(write, values)), json_as_string(type_)).cast(type_)
     return pa.array(values, type_)
 
@@ -85,8 +91,7 @@ def fit_arrow(values: dict[str, Any], schema: pa.Schema) -> dict[str, str]:
             check(values.get(name))
         except CONVERSION_ERRORS as error:
             values[name] = None
-            surrogate = isinstance(error, UnicodeEncodeError)
-            reasons[name] = "a lone surrogate cannot be stored as UTF-8" if surrogate else str(error)
+            reasons[name] = str(error)
     return reasons
 
 
@@ -119,14 +124,28 @@ def maps_as_objects(value: Any, type_: pa.DataType) -> Any:
     return value
 
 
-def is_list(type_: pa.DataType) -> bool:
-    """Whether the type is any of Arrow's layouts of a list."""
-    return pa.types.is_nested(type_) and hasattr(type_, "value_field") and not pa.types.is_map(type_)
-
-
 def is_text(type_: pa.DataType) -> bool:
     """Whether the type is any of Arrow's layouts of a string."""
     return pa.types.is_string(type_) or pa.types.is_large_string(type_) or pa.types.is_string_view(type_)
+
+
+def is_bytes(type_: pa.DataType) -> bool:
+    """Whether the type is any of Arrow's layouts of bytes."""
+    return type_ in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(type_)
+
+
+def integer_range(type_: pa.DataType) -> range:
+    lowest = -(2 ** (type_.bit_width - 1)) if pa.types.is_signed_integer(type_) else 0
+    return range(lowest, lowest + 2**type_.bit_width)
+
+
+def check_text(text: str) -> str:
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("a lone surrogate cannot be stored as UTF-8") from None
+    return text
 
 
 def load_json(text: str | bytes) -> Any:
@@ -219,90 +238,47 @@ def _plain(type_: pa.DataType) -> pa.DataType:
     return pa.list_(_plain(type_.value_type)) if is_list(type_) else type_
 
 
-def _on_json(type_: pa.DataType, convert: Convert) -> Convert | None:
-    """A function that applies `convert` to the JSON parts of a value. None if the type has none."""
-    apply: Convert
-    if isinstance(type_, pa.JsonType):
-        apply = convert
-    elif pa.types.is_struct(type_):
-        parts = {field.name: part for field in type_ if (part := _on_json(field.type, convert))}
-        if not parts:
-            return None
-
-        def apply(value: Any) -> Any:
-            return {**value, **{name: part(value.get(name)) for name, part in parts.items()}}
-    elif pa.types.is_map(type_) and (mapped := _on_json(type_.item_type, convert)):
-
-        def apply(value: Any) -> Any:
-            return [(key, mapped(item)) for key, item in _pairs(value)]
-    elif is_list(type_) and (listed := _on_json(type_.value_type, convert)):
-
-        def apply(value: Any) -> Any:
-            return [listed(item) for item in value]
-    else:
-        return None
-    return lambda value: None if value is None else apply(value)
+def _has_json(type_: pa.DataType) -> bool:
+    return json_as_string(type_) != type_
 
 
-def _pairs(value: Any) -> Any:
-    return value.items() if isinstance(value, Mapping) else value
+def _on_json(type_: pa.DataType, convert: Convert) -> Convert:
+    """A function that applies `convert` to the JSON parts of a value."""
+
+    def rule(part: pa.DataType, members: Convert) -> Convert:
+        if isinstance(part, pa.JsonType):
+            return convert
+        if not _has_json(part):
+            return unchanged
+        return (lambda value: {**value, **members(value)}) if pa.types.is_struct(part) else members
+
+    return walker(type_, rule)
 
 
-_recent_checks: list[tuple[pa.Schema, list[tuple[str, Convert]]]] = []
-
-
+@cache_by_identity
 def _checks(schema: pa.Schema) -> list[tuple[str, Convert]]:
-    """A check for each column. Remembered by identity, since hashing a schema costs more than a row."""
-    for known, checks in tuple(_recent_checks):
-        if known is schema:
-            return checks
-    checks = [(field.name, _check(field.type)) for field in schema]
-    _recent_checks[:] = [(schema, checks), *_recent_checks[:63]]
-    return checks
+    return [(field.name, walker(field.type, _check)) for field in schema]
 
 
-def _check(type_: pa.DataType) -> Convert:
-    """A function that raises unless the type can hold a value.
+def _check(type_: pa.DataType, members: Convert) -> Convert:
+    """The rule that raises unless Arrow would store a value as it is. Common values skip pyarrow."""
 
-    pyarrow alone would be slow, and too kind: it stores 1.5 as the integer 1, and "ab" as ["a", "b"].
-    """
-    kinds, inner = _rule(type_)
-
-    def check(value: Any) -> None:
-        if value is None:
-            return
+    def stored(value: Any, kinds: Any = object) -> Any:
         if not isinstance(value, kinds):
-            raise TypeError(f"a value of type {type(value).__name__} cannot be stored as {type_}")
-        inner(value)
+            raise cannot_store(value, type_)
+        return pa.array([value], type_)
 
-    return check
-
-
-def _rule(type_: pa.DataType) -> tuple[type | tuple[type, ...], Convert]:
-    """The Python types that fit an Arrow type, and a check of a value of one of them."""
-    if isinstance(type_, pa.JsonType):
-        return object, lambda value: None
+    if isinstance(type_, pa.JsonType) or members is not unchanged:
+        return members
     if is_text(type_):
-        return str, lambda value: value.isascii() or value.encode()
+        return lambda value: (
+            (value.isascii() or check_text(value)) if isinstance(value, str) else stored(value, str)
+        )
     if pa.types.is_boolean(type_):
-        return bool, lambda value: None
+        return lambda value: type(value) is bool or stored(value, bool)
     if pa.types.is_integer(type_):
-        return int, lambda value: (type(value) is int and 0 <= value < 128) or pa.scalar(value, type_)
+        room = integer_range(type_)
+        return lambda value: (type(value) is int and value in room) or stored(value, int)
     if pa.types.is_floating(type_):
-        return (float, int), lambda value: type(value) is float or pa.scalar(value, type_)
-    if pa.types.is_struct(type_):
-        fields = [(field.name, _check(field.type)) for field in type_]
-        return Mapping, lambda value: [check(value.get(name)) for name, check in fields]
-    if pa.types.is_map(type_):
-        check_key, check_item = _check(type_.key_type), _check(type_.item_type)
-        return (Mapping, list), lambda value: [(check_key(_key(k)), check_item(v)) for k, v in _pairs(value)]
-    if is_list(type_) and not pa.types.is_fixed_size_list(type_):
-        check_member = _check(type_.value_type)
-        return (list, tuple), lambda value: [check_member(member) for member in value]
-    return object, lambda value: pa.array([value], type_)
-
-
-def _key(key: Any) -> Any:
-    if key is None:
-        raise ValueError("a map's key cannot be null")
-    return key
+        return lambda value: type(value) is float or stored(value, (float, int))
+    return stored

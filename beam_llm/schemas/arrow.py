@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from beam_llm.core.arrow import is_bytes, is_list, is_text
 from beam_llm.schemas.paths import child, refusal
 from beam_llm.schemas.spark import DESCRIPTION
 
@@ -25,24 +26,6 @@ _MOMENTS = {
     "date-time": pa.timestamp("us", "UTC"),
     "date-time-local": pa.timestamp("us"),
 }
-
-
-def is_text(arrow_type: pa.DataType) -> bool:
-    return arrow_type in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def is_bytes(arrow_type: pa.DataType) -> bool:
-    layouts = (pa.binary(), pa.large_binary(), pa.binary_view())
-    return arrow_type in layouts or pa.types.is_fixed_size_binary(arrow_type)
-
-
-def is_list(arrow_type: pa.DataType) -> bool:
-    return hasattr(arrow_type, "value_field") and not pa.types.is_map(arrow_type)
-
-
-def integer_range(arrow_type: pa.DataType) -> range:
-    lowest = -(2 ** (arrow_type.bit_width - 1)) if pa.types.is_signed_integer(arrow_type) else 0
-    return range(lowest, lowest + 2**arrow_type.bit_width)
 
 
 def plain_type(arrow_type: pa.DataType, path: str = "") -> pa.DataType:

@@ -9,7 +9,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_llm.schemas.arrow import INTEGERS, Document, decimal_schema, integer_range
+from beam_llm.core.arrow import integer_range
+from beam_llm.schemas.arrow import INTEGERS, Document, decimal_schema
 from beam_llm.schemas.paths import child, refusal
 
 _FORMATS = {

@@ -1,79 +1,98 @@
-"""Holds Python values to Arrow types.
-
-pyarrow's own conversion is too kind for this: it drops unknown keys, and stores 1.5 as the integer 1.
-"""
+"""Holds answers and the results of formatters to Arrow types."""
 
 import dataclasses
 import datetime
 import decimal
 import enum
+import functools
 import math
 import re
 import reprlib
 import struct
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Collection, Mapping, Set
 from typing import Any
 
 import pyarrow as pa
 from pydantic import BaseModel, RootModel
 from pydantic_core import to_jsonable_python
 
+from beam_llm.core.arrow import check_text, integer_range, is_bytes, is_list, is_text
 from beam_llm.core.errors import did_you_mean
-from beam_llm.schemas.arrow import INTEGER_PATTERN, integer_range, is_bytes, is_list, is_text
-from beam_llm.schemas.paths import at, child
+from beam_llm.core.walk import Convert, cache_by_identity, walker
+from beam_llm.schemas.arrow import INTEGER_PATTERN
 
 _DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 # Python would cut a seventh decimal off without a word.
 _CLOCK = r"[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]{1,6}0*)?([Zz]|[+-][0-9]{2}:[0-9]{2})?"
 _DECIMAL = r"-?[0-9]+(\.[0-9]+)?"
-_JSON = pa.json_()
+_JSON_OBJECT, _JSON_ARRAY = pa.map_(pa.string(), pa.json_()), pa.list_(pa.json_())
+_PLAIN_TYPES = frozenset({str, int, float, bool, dict, list})
+_TEXT_PACKAGES = ("uuid", "pathlib", "ipaddress", "pydantic", "pydantic_core")
 
 
-def coerce(value: Any, arrow_type: pa.DataType) -> Any:
+def coerce(value: Any, arrow_type: pa.DataType, *, is_instance: bool = False) -> Any:
     """`value` as the plain Python value of `arrow_type`, or a `ValueError` that says where it differs.
 
     A struct is a dict with every field, a map is a list of pairs, and JSON is its parsed value.
     None fits any type. No conversion loses anything, but for a number's rounding to a float.
+
+    `is_instance` says that pydantic built `value` from an answer that has passed. Its defaults may then
+    be NaN or infinite, and fields that the class hides from its schema are left out.
     """
     try:
-        return _coerce(value, arrow_type, "")
+        return _walkers(arrow_type)[is_instance](value)
     except RecursionError:
         raise ValueError("the value contains itself, or is nested too deeply") from None
 
 
-def _coerce(value: Any, arrow_type: pa.DataType, path: str) -> Any:
-    value = _unwrap(value)
-    if value is None:
-        return None
+@cache_by_identity
+def _walkers(arrow_type: pa.DataType) -> list[Convert]:
+    return [walker(arrow_type, functools.partial(_rule, is_instance)) for is_instance in (False, True)]
+
+
+def _rule(is_instance: bool, arrow_type: pa.DataType, members: Convert) -> Convert:
+    convert: Convert
     if pa.types.is_struct(arrow_type):
-        return _struct(value, arrow_type, path)
-    if pa.types.is_map(arrow_type):
-        return _map(value, arrow_type, path)
-    if is_list(arrow_type):
-        return _list(value, arrow_type, path)
-    if isinstance(arrow_type, pa.JsonType):
-        return _json(value, path)
+        convert = functools.partial(_struct, dict.fromkeys(arrow_type.names), members, is_instance)
+    elif pa.types.is_map(arrow_type):
+        convert = functools.partial(_map, pa.types.is_integer(arrow_type.key_type), members)
+    elif is_list(arrow_type):
+        convert = functools.partial(_list, members)
+    elif isinstance(arrow_type, pa.JsonType):
+        convert = _json
+    else:
+        rule = next((rule for is_kind, rule in _RULES if is_kind(arrow_type)), _other)
+        convert = functools.partial(
+            _scalar, _any_float if is_instance and rule is _float else rule, arrow_type
+        )
+
+    def unwrapped(value: Any) -> Any:
+        if type(value) not in _PLAIN_TYPES and (value := _unwrap(value)) is None:
+            return None
+        return convert(value)
+
+    return unwrapped
+
+
+def _scalar(rule: Callable[[Any, pa.DataType], Any], arrow_type: pa.DataType, value: Any) -> Any:
     try:
-        return _rule(arrow_type)(value, arrow_type)
+        return rule(value, arrow_type)
     except TypeError:
-        raise _mismatch(value, str(arrow_type), path) from None
+        raise _mismatch(value, str(arrow_type)) from None
     except (ValueError, ArithmeticError) as error:
-        reason = "it has a lone surrogate" if isinstance(error, UnicodeError) else error
-        raise ValueError(at(path, f"{_show(value)} is not a valid {arrow_type}: {reason}")) from None
+        raise ValueError(f"{_show(value)} is not a valid {arrow_type}: {error}") from None
 
 
 def _show(value: Any) -> str:
     return "a huge integer" if isinstance(value, int) and value.bit_length() > 512 else reprlib.repr(value)
 
 
-def _mismatch(value: Any, expected: str, path: str) -> ValueError:
-    return ValueError(at(path, f"expected {expected}, got {type(value).__name__} {_show(value)}"))
+def _mismatch(value: Any, expected: str) -> ValueError:
+    return ValueError(f"expected {expected}, got {type(value).__name__} {_show(value)}")
 
 
 def _unwrap(value: Any) -> Any:
     """The value inside an enum member, a root model, or one of numpy's or Arrow's own types."""
-    if type(value) in (str, int, float, bool, dict, list):
-        return value
     if isinstance(value, enum.Enum):
         return _unwrap(value.value)
     if isinstance(value, RootModel):
@@ -88,7 +107,7 @@ def _unwrap(value: Any) -> Any:
     return value
 
 
-def _members(value: Any, wanted: list[str]) -> Mapping[Any, Any] | None:
+def _fields_of(value: Any, wanted: Collection[str]) -> Mapping[Any, Any] | None:
     """An object's fields by name, or None if it has none. An alias is used where it is `wanted`."""
     if isinstance(value, Mapping):
         return value
@@ -108,79 +127,63 @@ def _members(value: Any, wanted: list[str]) -> Mapping[Any, Any] | None:
     return None
 
 
-def _struct(value: Any, arrow_type: pa.DataType, path: str) -> dict[str, Any]:
-    names = arrow_type.names
-    if (members := _members(value, names)) is None:
-        raise _mismatch(value, f"an object with the fields {', '.join(names)}", path)
-    for name in members:
-        if name not in names:
-            raise ValueError(at(path, f'"{name}" is not in the schema.{did_you_mean(str(name), names)}'))
-    return {f.name: _coerce(members.get(f.name), f.type, child(path, f.name)) for f in arrow_type}
+def _struct(empty: dict[str, None], members: Convert, allows_others: bool, value: Any) -> dict[str, Any]:
+    if (fields := _fields_of(value, empty)) is None:
+        raise _mismatch(value, f"an object with the fields {', '.join(empty)}")
+    if not (fields.keys() <= empty.keys() or allows_others):
+        name = next(name for name in fields if name not in empty)
+        raise ValueError(f'"{name}" is not in the schema.{did_you_mean(str(name), empty)}')
+    return empty | members(fields)
 
 
-def _list(value: Any, arrow_type: pa.DataType, path: str) -> list[Any]:
-    if isinstance(value, Set):
+def _list(members: Convert, value: Any) -> list[Any]:
+    if not isinstance(value, (list, tuple)):
+        if not isinstance(value, Set):
+            raise _mismatch(value, "a list")
         # Hash order would differ from one worker to the next.
         value = sorted(
             value, key=lambda item: (item, "") if isinstance(item, int | float) else (0, repr(item))
         )
-    if not isinstance(value, list | tuple):
-        raise _mismatch(value, "a list", path)
-    if len(value) != getattr(arrow_type, "list_size", len(value)):
-        raise ValueError(at(path, f"expected {arrow_type.list_size} items, got {len(value)}"))
-    item_type = arrow_type.value_type
-    return [_coerce(item, item_type, child(path, index)) for index, item in enumerate(value)]
+    return members(value)
 
 
-def _map(value: Any, arrow_type: pa.DataType, path: str) -> list[tuple[Any, Any]]:
+def _map(has_integer_keys: bool, members: Convert, value: Any) -> list[tuple[Any, Any]]:
     pairs = list(value.items()) if isinstance(value, Mapping) else value
     if not isinstance(pairs, list) or not all(isinstance(p, list | tuple) and len(p) == 2 for p in pairs):
-        raise _mismatch(value, "a mapping", path)
-    entries, seen = [], set()
-    for key, item in pairs:
-        place = child(path, str(key))
-        if pa.types.is_integer(arrow_type.key_type) and isinstance(key, str):
-            key = int(key) if re.fullmatch(INTEGER_PATTERN, key) else key  # JSON's keys are always text.
-        key = _coerce(key, arrow_type.key_type, place)
-        if key is None or repr(key) in seen:
-            raise ValueError(at(place, "a map's keys must differ, and not be null"))
-        seen.add(repr(key))
-        entries.append((key, _coerce(item, arrow_type.item_type, place)))
+        raise _mismatch(value, "a mapping")
+    if has_integer_keys:  # JSON's keys are always text.
+        pairs = [
+            (int(key) if isinstance(key, str) and re.fullmatch(INTEGER_PATTERN, key) else key, item)
+            for key, item in pairs
+        ]
+    entries = members(pairs)
+    if len({repr(key) for key, _ in entries}) < len(entries):
+        raise ValueError("the keys must differ")
     return entries
 
 
-def _json(value: Any, path: str) -> Any:
+def _json(value: Any) -> Any:
     if isinstance(value, int):
         return value
     if isinstance(value, float):
-        return _coerce(value, pa.float64(), path)
+        return _scalar(_float, pa.float64(), value)
     if isinstance(value, datetime.date | datetime.time | decimal.Decimal):
         return to_jsonable_python(value)
-    if (members := _members(value, [])) is not None:
-        keys = [_unwrap(key) for key in members]
-        names = [_coerce(str(key) if type(key) is int else key, pa.string(), path) for key in keys]
-        if None in names or len(set(names)) < len(names):
-            raise ValueError(at(path, "an object's keys must differ, and not be null"))
-        items = zip(names, members.values(), strict=True)
-        return {name: _coerce(item, _JSON, child(path, name)) for name, item in items}
+    if (fields := _fields_of(value, ())) is not None:
+        keys = (str(key) if type(key) is int else key for key in map(_unwrap, fields))
+        return dict(coerce(list(zip(keys, fields.values(), strict=True)), _JSON_OBJECT))
     if isinstance(value, list | tuple | Set):
-        return _list(value, pa.list_(_JSON), path)
+        return coerce(value, _JSON_ARRAY)
     if (text := _as_text(value)) is None:
-        raise _mismatch(value, "something that JSON can hold", path)
-    return _coerce(text, pa.string(), path)
+        raise _mismatch(value, "something that JSON can hold")
+    return check_text(text)
 
 
 def _as_text(value: Any) -> str | None:
     """The text of a string, or of a thing that is only ever written as one: a UUID, a URL, a path."""
     if isinstance(value, str):
         return str.__str__(value)
-    if type(value).__module__.partition(".")[0] in (
-        "uuid",
-        "pathlib",
-        "ipaddress",
-        "pydantic",
-        "pydantic_core",
-    ):
+    if type(value).__module__.partition(".")[0] in _TEXT_PACKAGES:
         text = to_jsonable_python(value, fallback=lambda unknown: None)
         return text if isinstance(text, str) else None
     return to_jsonable_python(value) if isinstance(value, datetime.timedelta) else None
@@ -192,13 +195,6 @@ def _require(value: Any, kinds: Any, but_not: Any = ()) -> Any:
     return value
 
 
-def _text(value: Any, arrow_type: pa.DataType) -> str:
-    text = _require(_as_text(value), str)
-    if not text.isascii():
-        text.encode()
-    return text
-
-
 def _integer(value: Any, arrow_type: pa.DataType) -> int:
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         value = int(value)
@@ -207,11 +203,15 @@ def _integer(value: Any, arrow_type: pa.DataType) -> int:
     return number
 
 
-def _float(value: Any, arrow_type: pa.DataType) -> float:
+def _any_float(value: Any, arrow_type: pa.DataType) -> float:
     number = float(_require(value, int | float | decimal.Decimal, but_not=bool))
-    if not math.isfinite(number):
-        raise ValueError("it is not finite")
     struct.pack({16: "<e", 32: "<f", 64: "<d"}[arrow_type.bit_width], number)  # Raises if it is too large.
+    return number
+
+
+def _float(value: Any, arrow_type: pa.DataType) -> float:
+    if not math.isfinite(number := _any_float(value, arrow_type)):
+        raise ValueError("it is not finite")
     return number
 
 
@@ -259,8 +259,12 @@ def _timestamp(value: Any, arrow_type: pa.DataType) -> datetime.datetime:
     return moment.astimezone(datetime.UTC) if arrow_type.tz else moment
 
 
+def _other(value: Any, arrow_type: pa.DataType) -> Any:
+    return pa.scalar(value, arrow_type).as_py()
+
+
 _RULES: tuple[tuple[Callable[[pa.DataType], bool], Callable[[Any, pa.DataType], Any]], ...] = (
-    (is_text, _text),
+    (is_text, lambda value, _: check_text(_require(_as_text(value), str))),
     (pa.types.is_integer, _integer),
     (pa.types.is_floating, _float),
     (pa.types.is_boolean, lambda value, _: _require(value, bool)),
@@ -271,10 +275,3 @@ _RULES: tuple[tuple[Callable[[pa.DataType], bool], Callable[[Any, pa.DataType], 
     (pa.types.is_duration, lambda value, _: _require(value, datetime.timedelta)),
     (is_bytes, lambda value, _: bytes(_require(value, bytes | bytearray))),
 )
-
-
-def _rule(arrow_type: pa.DataType) -> Callable[[Any, pa.DataType], Any]:
-    for is_kind, rule in _RULES:
-        if is_kind(arrow_type):
-            return rule
-    return lambda value, _: pa.scalar(value, arrow_type).as_py()

@@ -77,6 +77,10 @@ def test_json_has_text_for_what_it_lacks():
         (pa.map_(pa.string(), pa.int64()), {"\ud800": 1}, "lone surrogate"),
         (pa.int64(), 2**63, "too large"),
         (pa.int64(), 1.5, "float cannot be stored as int64"),
+        (pa.struct({"a": pa.list_(pa.int8())}), {"a": [1, 1.5]}, "a[1]: a value of type float"),
+        (pa.map_(pa.string(), pa.int8()), [(None, 1)], "key cannot be null"),
+        (pa.list_(pa.int8(), 2), [1], "expected 2 items"),
+        (pa.list_(pa.int8(), 2), [1, 1.5], "float cannot be stored"),
         (pa.list_(pa.string()), "ab", "str cannot be stored"),
         (pa.decimal128(5, 2), Decimal("1.234"), "data loss"),
     ],
@@ -86,4 +90,4 @@ def test_a_value_that_does_not_fit_becomes_null_alone(type_, value, reason):
     reasons = fit_arrow(values, pa.schema({"x": type_, "y": pa.string()}))
     assert values == {"x": None, "y": "kept"}
     assert list(reasons) == ["x"]
-    assert reason in reasons["x"]
+    assert reason.encode() in reasons["x"].encode()

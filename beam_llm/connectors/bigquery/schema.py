@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from google.cloud.bigquery import SchemaField
 
-from beam_llm.core.arrow import is_list, is_text
+from beam_llm.core.arrow import is_bytes, is_list, is_text
 from beam_llm.core.errors import ConfigurationError
 
 INNER_LIST = "items"
@@ -28,9 +28,7 @@ _SCALARS: dict[str, Callable[[Any], bool]] = {
     "INTEGER": pa.types.is_integer,
     "FLOAT": pa.types.is_floating,
     "BOOLEAN": pa.types.is_boolean,
-    "BYTES": lambda type_: (
-        pa.types.is_fixed_size_binary(type_) or type_ in (pa.binary(), pa.large_binary(), pa.binary_view())
-    ),
+    "BYTES": is_bytes,
     "DATE": pa.types.is_date,
     "TIME": pa.types.is_time,
     "TIMESTAMP": lambda type_: pa.types.is_timestamp(type_) and type_.tz is not None,

@@ -1,15 +1,17 @@
 """Spells rows as the JSON that a load job takes. One value that it rejects would fail the whole load."""
 
 import datetime
+import functools
 import json
 from collections.abc import Mapping
 from typing import Any
 
 import pyarrow as pa
 
-from beam_llm.connectors.bigquery.schema import INNER_LIST, element_type, is_repeated
+from beam_llm.connectors.bigquery.schema import INNER_LIST, is_repeated
 from beam_llm.connectors.streams import too_large
-from beam_llm.core.arrow import dump_json, fit_arrow, json_ready
+from beam_llm.core.arrow import check_text, dump_json, fit_arrow, json_ready
+from beam_llm.core.walk import Convert, cache_by_identity, walker
 
 MAX_ROW_BYTES = 100_000_000
 _MAX_JSON_DEPTH = 500
@@ -19,43 +21,57 @@ def fit_bigquery(values: dict[str, Any], schema: pa.Schema) -> dict[str, str]:
     """Sets to null, in place, each value that BigQuery would reject. Gives the reason by column."""
     reasons = fit_arrow(values, schema)
     sizes = {}
-    for field in schema:
+    for name, encode in _encoders(schema)[False]:
         try:
-            cell = {field.name: _encode(values.get(field.name), field.type)}
-            sizes[field.name] = len(json.dumps(cell, ensure_ascii=False).encode())
-        except UnicodeEncodeError:
-            reasons[field.name] = "a lone surrogate cannot be stored as UTF-8"
+            text = json.dumps({name: encode(values.get(name))}, ensure_ascii=False)
+            sizes[name] = len(check_text(text).encode())
         except (ValueError, OverflowError, RecursionError) as error:
-            reasons[field.name] = str(error)
+            reasons[name] = str(error)
     reasons |= too_large(sizes, MAX_ROW_BYTES, "BigQuery")
     values.update(dict.fromkeys(reasons))
     return reasons
 
 
-def encode_record(
-    values: Mapping[str, Any], fields: pa.Schema | pa.StructType, json_as_text: bool = False
-) -> dict[str, Any]:
+def encode_record(values: Mapping[str, Any], schema: pa.Schema, json_as_text: bool = False) -> dict[str, Any]:
     """Nulls are left out: an array may not be null, and in a JSON column null would be a value.
 
     An insert takes a JSON column as text, where a load takes the value.
     """
+    encoders = _encoders(schema)[json_as_text]
+    return {name: encode(value) for name, encode in encoders if (value := values.get(name)) is not None}
+
+
+@cache_by_identity
+def _encoders(schema: pa.Schema) -> dict[bool, list[tuple[str, Convert]]]:
+    """Each column's encoder, by `json_as_text`."""
     return {
-        field.name: _encode(value, field.type, json_as_text)
-        for field in fields
-        if (value := values.get(field.name)) is not None
+        as_text: [(field.name, walker(field.type, functools.partial(_rule, as_text))) for field in schema]
+        for as_text in (False, True)
     }
 
 
-def _encode(value: Any, type_: pa.DataType, json_as_text: bool = False) -> Any:
-    if value is None:
-        return None
+def _rule(json_as_text: bool, type_: pa.DataType, members: Convert) -> Convert:
     if isinstance(type_, pa.JsonType):
-        _check_json(value, 1)
-        return dump_json(value).decode() if json_as_text else json_ready(value)
+        return functools.partial(_encode_json, json_as_text)
     if pa.types.is_struct(type_):
-        return encode_record(value, type_, json_as_text)
-    if is_repeated(type_):
-        return _encode_array(value, type_, json_as_text)
+        return members
+    if pa.types.is_map(type_):
+        return lambda value: [
+            {"key": key} if item is None else {"key": key, "value": item} for key, item in members(value)
+        ]
+    if not is_repeated(type_):
+        return _encode_scalar
+    holds_arrays = is_repeated(type_.value_type)
+
+    def encode_array(value: Any) -> list[Any]:
+        if None in (items := members(value)):
+            raise ValueError("a BigQuery array cannot hold a null")
+        return [{INNER_LIST: item} for item in items] if holds_arrays else items
+
+    return encode_array
+
+
+def _encode_scalar(value: Any) -> Any:
     if isinstance(value, datetime.datetime):
         instant = value.astimezone(datetime.UTC) if value.tzinfo else value
         return instant.isoformat(" ", "microseconds")
@@ -65,15 +81,9 @@ def _encode(value: Any, type_: pa.DataType, json_as_text: bool = False) -> Any:
     return json_ready(value)
 
 
-def _encode_array(value: Any, type_: pa.DataType, json_as_text: bool) -> list[Any]:
-    element = element_type(type_)
-    if pa.types.is_map(type_):
-        pairs = value.items() if isinstance(value, Mapping) else value
-        value = [{"key": key, "value": item} for key, item in pairs]
-    if any(item is None for item in value):
-        raise ValueError("a BigQuery array cannot hold a null")
-    items = [_encode(item, element, json_as_text) for item in value]
-    return [{INNER_LIST: item} for item in items] if is_repeated(element) else items
+def _encode_json(as_text: bool, value: Any) -> Any:
+    _check_json(value, 1)
+    return dump_json(value).decode() if as_text else json_ready(value)
 
 
 def _check_json(value: Any, depth: int) -> None:

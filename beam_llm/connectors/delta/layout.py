@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from beam_llm.connectors.base import Write
 from beam_llm.connectors.delta.table import arrow_schema, unwritable_features
-from beam_llm.core.arrow import is_list, is_text
+from beam_llm.core.arrow import is_bytes, is_list, is_text
 from beam_llm.core.errors import ConfigurationError, did_you_mean
 
 if TYPE_CHECKING:
@@ -16,15 +16,13 @@ if TYPE_CHECKING:
 
 _NEAREST = {
     **{same: same for same in (pa.bool_(), pa.int8(), pa.int16(), pa.int32(), pa.int64())},
-    **{same: same for same in (pa.float32(), pa.float64(), pa.date32(), pa.binary())},
+    **{same: same for same in (pa.float32(), pa.float64(), pa.date32())},
     pa.uint8(): pa.int16(),
     pa.uint16(): pa.int32(),
     pa.uint32(): pa.int64(),
     pa.uint64(): pa.decimal128(20, 0),
     pa.float16(): pa.float32(),
     pa.date64(): pa.date32(),
-    pa.large_binary(): pa.binary(),
-    pa.binary_view(): pa.binary(),
 }
 _PARTITION_TYPES = (
     *(pa.types.is_string, pa.types.is_integer, pa.types.is_boolean),
@@ -77,7 +75,7 @@ def _delta_type(type_: pa.DataType, column: str, loose: bool) -> pa.DataType:
         return pa.timestamp("us", "UTC" if type_.tz else None)
     if pa.types.is_decimal(type_) and 0 <= type_.scale <= type_.precision <= 38:
         return pa.decimal128(type_.precision, type_.scale)
-    if pa.types.is_fixed_size_binary(type_):
+    if is_bytes(type_):
         return pa.binary()
     if pa.types.is_struct(type_) and type_.num_fields:
         return pa.struct(_delta_fields(type_, f"{column}.", loose))
