@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -51,12 +52,19 @@ def _from_names(value: Any) -> Any:
     return _from_json(value) if value.startswith("[") else [name.strip() for name in value.split(",")]
 
 
+def _check_secret_name(name: str) -> str:
+    if not re.fullmatch(r"projects/[\w.:-]+/secrets/[\w-]+(/versions/[\w-]+)?", name, re.ASCII):
+        raise ValueError("expected the secret's name, projects/PROJECT/secrets/NAME, and never the token")
+    return name
+
+
 Json = BeforeValidator(_from_json)
 Texts = Annotated[tuple[str, ...], BeforeValidator(_from_texts)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_from_names)]
 Location = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda v: fspath(v) if isinstance(v, PathLike) else v)
 ]
+SecretName = Annotated[str, AfterValidator(_check_secret_name)]
 GroupT = TypeVar("GroupT", bound="Options")
 
 
@@ -187,7 +195,7 @@ class ModelOptions(Options):
     model_version: PositiveInt | Literal["latest"] | None = option(None, "A registry model's version.")
     model_alias: str | None = option(None, "A registry model's alias; `production` if none is given.")
     revision: str | None = option(None, "A Hugging Face branch, tag or commit.")
-    hf_token_secret: str | None = option(
+    hf_token_secret: SecretName | None = option(
         None, "A Hugging Face token in Secret Manager, as `projects/P/secrets/S[/versions/V]`."
     )
     model_cache_dir: Location | None = option(None, "The folder on each machine for downloaded models.")
@@ -196,13 +204,6 @@ class ModelOptions(Options):
     endpoint: Names | None = option(
         None, "Base URLs of running servers, such as `http://host:8000/v1`, in place of a managed one."
     )
-
-    @field_validator("hf_token_secret")
-    @classmethod
-    def _check_secret(cls, name: str) -> str:
-        if not re.fullmatch(r"projects/[\w.:-]+/secrets/[\w-]+(/versions/[\w-]+)?", name, re.ASCII):
-            raise ValueError("expected the secret's name, projects/PROJECT/secrets/NAME, and never the token")
-        return name
 
     @field_validator("endpoint")
     @classmethod
@@ -213,7 +214,9 @@ class ModelOptions(Options):
         ):
             raise ValueError("expected base URLs such as http://host:8000/v1")
         if any(part.username or part.password or part.query for part in parts):
-            raise ValueError("a URL must hold no credentials or query. Put the key in BEAM_LLM_API_KEY")
+            raise ValueError(
+                "a URL must hold no credentials or query. Put the key in BEAM_LLM_API_KEY or api_key_secret"
+            )
         return tuple(url.rstrip("/") + ("" if urlsplit(url).path.strip("/") else "/v1") for url in urls)
 
 
@@ -246,6 +249,9 @@ class EngineOptions(ServerOptions, ModelOptions):
 
     title = "Requests"
 
+    api_key_secret: SecretName | None = option(
+        None, "The key for `endpoint` in Secret Manager, as `projects/P/secrets/S[/versions/V]`."
+    )
     max_in_flight: PositiveInt | None = option(
         None,
         "The most open requests on an engine. By default 64 on a CPU, 512 on a GPU, up to 256 by URL.",
@@ -260,6 +266,8 @@ class EngineOptions(ServerOptions, ModelOptions):
             managed = {**ServerOptions.model_fields, **ModelOptions.model_fields}
             unused = [name for name in managed if name not in ("model_name", "endpoint", "reasoning_parser")]
             self.refuse(*unused, because="with endpoint, whose servers are already running")
+        else:
+            self.refuse("api_key_secret", because="without endpoint")
         return self
 
 

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from beam_llm.core import progress
-from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.errors import ConfigurationError, EngineError
+from beam_llm.models.secrets import read_secret
 
 _OWN, _FALLBACK = "BEAM_LLM_API_KEY", "OPENAI_API_KEY"
 _KEY_HEADERS = ("authorization", "api-key", "x-api-key")
@@ -19,12 +20,13 @@ _STREAMED_TEXTS = ("text", "content", "reasoning", "reasoning_content")
 class ApiKey:
     """One endpoint's key. A managed server, which has no `url`, gets none.
 
-    `OPENAI_API_KEY` is usually meant for another service, so it waits until the endpoint asks for a key.
+    It is the text of `secret` in Secret Manager, else `BEAM_LLM_API_KEY`. `OPENAI_API_KEY` is usually
+    meant for another service, so it waits until the endpoint asks for a key.
     """
 
-    def __init__(self, url: str | None = None) -> None:
-        self._url = url
-        self.value = _read(_OWN) if url else ""
+    def __init__(self, url: str | None = None, secret: str | None = None) -> None:
+        self._url, self._secret = url, secret
+        self.value = _fetch(secret) if secret else _read(_OWN) if url else ""
         self.note = ""
         """Says so once the fallback is in use."""
 
@@ -41,6 +43,11 @@ class ApiKey:
         return bool(self.value)
 
     def refused(self, url: str, status: int) -> ConfigurationError:
+        if self._secret:
+            return ConfigurationError(
+                f"{url} refused the key in {self._secret} (HTTP {status}). "
+                "Add a valid one as a new version, or correct api_key_secret."
+            )
         is_withheld = self._url and not self.value and status != 401 and os.environ.get(_FALLBACK)
         return ConfigurationError(
             f"{url} refused the key{f' in {_FALLBACK}' if self.note else ''} (HTTP {status}). "
@@ -118,6 +125,15 @@ class KeyMask:
 
 def has_key(headers: Mapping[str, str] | None) -> bool:
     return any(name.lower() in _KEY_HEADERS for name in headers or ())
+
+
+def _fetch(secret: str) -> str:
+    from google.api_core.exceptions import GoogleAPIError
+
+    try:
+        return read_secret(secret, "api_key_secret")
+    except GoogleAPIError as error:  # The client has already retried.
+        raise EngineError(f"api_key_secret: Secret Manager is not answering ({error}). Try again.") from None
 
 
 def _read(variable: str) -> str:

@@ -103,7 +103,9 @@ class Engine:
                 raise EngineError("The engine was stopped.")
             if self._pool is None:
                 servers = (
-                    ManagedServers(spec, spec.model) if spec.model else Servers(spec.options.endpoint or ())
+                    ManagedServers(spec, spec.model)
+                    if spec.model
+                    else Servers(spec.options.endpoint or (), spec.options.api_key_secret)
                 )
                 self._pool = _run(Pool.open(servers, spec))
             return self._pool

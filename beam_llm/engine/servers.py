@@ -27,13 +27,13 @@ class Servers:
 
     managed = False
 
-    def __init__(self, urls: Sequence[str] = ()) -> None:
+    def __init__(self, urls: Sequence[str] = (), secret: str | None = None) -> None:
         self._urls = urls
         self.count = len(urls)
         self.ready = dict(enumerate(map(Address, urls)))
         """Where each replica is, of those that are known to be up."""
-        self._keys = [ApiKey(url) for url in urls]
-        self.max_in_flight = min(map(_window_for, urls), default=_WIDEST_WINDOW)
+        self._keys = [ApiKey(url, secret) for url in urls]
+        self.max_in_flight = min((_window_for(url, secret) for url in urls), default=_WIDEST_WINDOW)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -66,9 +66,9 @@ class Servers:
         """Lets go of the servers."""
 
 
-def describe_model(url: str, model_name: str) -> dict[str, Any]:
+def describe_model(url: str, model_name: str, secret: str | None = None) -> dict[str, Any]:
     """What the server at `url` says of the model. Empty if it is up but gives no list of models."""
-    key = ApiKey(url)
+    key = ApiKey(url, secret)
     try:
         served = {str(model["id"]): model for model in json.loads(_get(f"{url}/models", key))["data"]}
     except urllib.error.HTTPError as error:
@@ -95,19 +95,19 @@ def describe_model(url: str, model_name: str) -> dict[str, Any]:
     return dict(served[model_name])
 
 
-def describe_cache(url: str) -> dict[str, str]:
+def describe_cache(url: str, secret: str | None = None) -> dict[str, str]:
     """The settings of vLLM's cache, from its metrics. Empty if the server at `url` gives none."""
     try:
-        metrics = _get(f"{url.removesuffix('/v1')}/metrics", ApiKey(url)).decode(errors="replace")
+        metrics = _get(f"{url.removesuffix('/v1')}/metrics", ApiKey(url, secret))
     except (OSError, http.client.HTTPException):
         return {}
-    line = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
+    line = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics.decode(errors="replace"), re.MULTILINE)
     return dict(re.findall(r'(\w+)="([^"]*)"', line[1])) if line else {}
 
 
-def _window_for(url: str) -> int:
+def _window_for(url: str, secret: str | None) -> int:
     """vLLM admits more requests than a small cache can carry to their end, and then starts some again."""
-    size = describe_cache(url).get("kv_cache_size_tokens", "")
+    size = describe_cache(url, secret).get("kv_cache_size_tokens", "")
     fitting = int(size) // _TOKENS_OF_A_SHORT_REQUEST if size.isdecimal() else _WIDEST_WINDOW
     return max(_NARROWEST_WINDOW, min(fitting, _WIDEST_WINDOW))
 

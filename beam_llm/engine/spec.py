@@ -97,9 +97,9 @@ class EngineSpec:
 
     def with_served_model(self) -> Self:
         """Asks each endpoint for its model, so that other weights under one name get no old answers."""
-        name = self.options.model_name
+        name, secret = self.options.model_name, self.options.api_key_secret
         try:
-            models = [describe_model(url, name) for url in self.options.endpoint or ()]
+            models = [describe_model(url, name, secret) for url in self.options.endpoint or ()]
         except EngineError as error:
             raise ConfigurationError(str(error)) from None
         return dataclasses.replace(

@@ -1,4 +1,4 @@
-"""A Hugging Face token from Secret Manager. Only the secret's name ever leaves this process."""
+"""Tokens and keys from Secret Manager. Only a secret's name ever leaves this process."""
 
 import functools
 
@@ -9,7 +9,11 @@ _TIMEOUT_SECS = 60
 
 @functools.cache
 def read_token(secret: str) -> str:
-    """Transient errors are let through, for the caller to retry."""
+    return read_secret(secret, "hf_token_secret")
+
+
+def read_secret(secret: str, option: str) -> str:
+    """The text of the secret that `option` names. Transient errors are let through, for the caller."""
     from google.api_core import exceptions
     from google.auth.exceptions import DefaultCredentialsError, RefreshError
     from google.cloud.secretmanager import SecretManagerServiceClient
@@ -19,17 +23,15 @@ def read_token(secret: str) -> str:
         with SecretManagerServiceClient() as client:
             data = client.access_secret_version(name=version, timeout=_TIMEOUT_SECS).payload.data.strip()
     except (DefaultCredentialsError, RefreshError) as error:
-        raise ConfigurationError(
-            f"hf_token_secret: {error} Run `gcloud auth application-default login`."
-        ) from None
+        raise ConfigurationError(f"{option}: {error} Run `gcloud auth application-default login`.") from None
     except exceptions.TooManyRequests:
         raise
     except exceptions.ClientError as error:
         raise ConfigurationError(
-            f"hf_token_secret: cannot read {version} ({error.message}). Check the name, and grant "
+            f"{option}: cannot read {version} ({error.message}). Check the name, and grant "
             "roles/secretmanager.secretAccessor to whoever launches the job and to the workers' account."
         ) from None
     # An HTTP library would quote a malformed header, token and all, in its error.
     if not (data and all(0x20 < byte < 0x7F for byte in data)):
-        raise ConfigurationError(f"hf_token_secret: {version} must hold the token alone, as plain text.")
+        raise ConfigurationError(f"{option}: {version} must hold the token alone, as plain text.")
     return data.decode()

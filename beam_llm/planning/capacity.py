@@ -35,9 +35,12 @@ class Capacity(NamedTuple):
 def find_capacity(options: EngineOptions, model: ResolvedModel, gpu_type: str | None) -> Capacity:
     """That of one replica. With no `gpu_type`, a managed engine would run on this machine."""
     if options.endpoint:
-        url = options.endpoint[0]
-        cache = _reported_cache(url) or _estimate(options, model, _machine(_DEFAULT_GPU)).cache
-        return Capacity(cache, describe_model(url, options.model_name).get("max_model_len"))
+        url, secret = options.endpoint[0], options.api_key_secret
+        cache = (
+            _reported_cache(describe_cache(url, secret))
+            or _estimate(options, model, _machine(_DEFAULT_GPU)).cache
+        )
+        return Capacity(cache, describe_model(url, options.model_name, secret).get("max_model_len"))
     visible = (options.env_vars or {}).get("CUDA_VISIBLE_DEVICES")
     return _estimate(options, model, _machine(gpu_type) if gpu_type else hardware.gpus(visible))
 
@@ -49,8 +52,7 @@ def _machine(gpu_type: str) -> list[Gpu]:
     return [gpu] * shape.machines[-1].gpus
 
 
-def _reported_cache(url: str) -> Cache | None:
-    labels = describe_cache(url)
+def _reported_cache(labels: dict[str, str]) -> Cache | None:
     numbers = {name: int(value) for name, value in labels.items() if value.isdecimal()}
     if not (block_size := numbers.get("block_size")):
         return None

@@ -1,19 +1,23 @@
 """Which endpoint gets which key, and that no key comes back out."""
+# ruff: noqa: F811
 
 import json
 import logging
 
+import apache_beam as beam
 import pyarrow.parquet as pq
 import pytest
 from aiohttp import web
 
 import beam_llm
 from beam_llm import ConfigurationError
+from tests.dataflow.test_description import unpacked, vault  # noqa: F401
 from tests.engine.sending import engine, numbered, outcomes
 from tests.support.jobs import read_jsonl, run_job
-from tests.support.stand_in import StandIn, error, event_stream
+from tests.support.stand_in import MODEL, StandIn, error, event_stream
 
 KEY = "sk-Zq81/xT+v0secretW4="
+SECRET = "projects/test-project/secrets/endpoint-key"
 
 
 def rows(*prompts):
@@ -140,3 +144,49 @@ def test_a_placeholder_key_is_hidden_in_errors_but_leaves_answers_alone(server, 
     by_prompt = {row["prompt"]: row for row in read_jsonl(tmp_path / "out.jsonl")}
     assert by_prompt["EMPTY"]["model_output"] == "answer to EMPTY"
     assert by_prompt["b"]["model_output_error"] == "rejected: (hidden) is no key"
+
+
+def test_a_secrets_key_wins_is_stored_nowhere_and_can_change_between_runs(
+    server, vault, tmp_path, home, monkeypatch, caplog
+):
+    monkeypatch.setenv("BEAM_LLM_API_KEY", "another")
+    caplog.set_level(logging.INFO, "beam_llm")
+    server.intercept = lambda body, request: {"content": request.headers["Authorization"]}
+    options = {"endpoint": server.url, "checkpoint_path": tmp_path / "checkpoint"}
+
+    for version, key, reused in ((1, KEY, 0), (2, f"{KEY}2", 1)):
+        server.key, secret = key, f"{SECRET}/versions/{version}"
+        vault[secret] = f"{key}\n".encode()
+        report = run_job(rows(*numbered(version)), tmp_path / "out.jsonl", api_key_secret=secret, **options)
+        assert (report["error_rows"], report["reused_rows"]) == (0, reused)
+
+    assert server.authorizations == {f"Bearer {KEY}", f"Bearer {KEY}2"}
+    assert "secretW4" not in everything_in(tmp_path, home) + caplog.text
+
+
+def test_a_job_graph_holds_the_secrets_name_and_not_its_key(server, vault, tmp_path):
+    server.key, vault[f"{SECRET}/versions/latest"] = KEY, KEY.encode()
+    pipeline = beam.Pipeline("FnApiRunner")
+    step = beam_llm.Generate(MODEL, endpoint=server.url, api_key_secret=SECRET, checkpoint_path=tmp_path)
+    _ = pipeline | beam.Create(["a"]) | step
+
+    graph = unpacked(pipeline.to_runner_api().SerializeToString())
+    assert server.authorizations == {f"Bearer {KEY}"}
+    assert SECRET.encode() in graph and KEY.encode() not in graph
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"api_key_secret": KEY}, "api_key_secret: expected the secret's name"),
+        ({"api_key_secret": SECRET, "endpoint": None}, "api_key_secret would do nothing without endpoint"),
+        ({"api_key_secret": f"{SECRET}-gone"}, "api_key_secret: cannot read .*secretAccessor"),
+        ({"api_key_secret": SECRET}, f"refused the key in {SECRET} .*new version"),
+    ],
+)
+def test_a_wrong_secret_stops_the_launch(server, vault, tmp_path, options, message):
+    server.key, vault[f"{SECRET}/versions/latest"] = "the right one", KEY.encode()
+
+    with pytest.raises(ConfigurationError, match=message) as caught:
+        run_job(rows("a"), tmp_path / "out.jsonl", **{"endpoint": server.url, **options})
+    assert KEY not in str(caught.value)

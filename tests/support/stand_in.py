@@ -32,7 +32,7 @@ STARTUP_LOGS = {
 
 def prompt_text(body):
     if "messages" in body:
-        return "\n".join(str(message["content"]) for message in body["messages"])
+        return "\n".join(str(message.get("content")) for message in body["messages"])
     return body["prompt"]
 
 
