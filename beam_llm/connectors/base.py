@@ -17,6 +17,8 @@ class Source(abc.ABC):
     name: str
     """What messages call it."""
     schema: pa.Schema
+    partitions: Sequence[pa.Field] = ()
+    """The columns of `schema` that come from the names of folders."""
 
     def identity(self) -> str:
         """Tells this input from any other, so that two jobs are never taken for one that was resumed."""

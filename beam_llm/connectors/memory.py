@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from beam_llm.connectors.base import Source
 from beam_llm.connectors.files.shapes import Leaf, Shape, arrow_type, resolve_nulls, widen
+from beam_llm.connectors.pandas_types import pandas_as_text
 from beam_llm.core.arrow import CONVERSION_ERRORS, row_schema
 from beam_llm.core.block import Block, to_blocks
 from beam_llm.core.errors import ConfigurationError
@@ -90,7 +91,7 @@ def _to_arrow(table: Any) -> pa.Table:
         )
     try:
         # Views are cut loose from their buffers, which every block would otherwise carry whole.
-        table = pa.table(table)
+        table = pandas_as_text(pa.table(table))
         return table.cast(row_schema(table.schema, _NAME))
     except ConfigurationError:
         raise

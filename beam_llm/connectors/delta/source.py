@@ -1,6 +1,5 @@
 """Reads one version of a table, a file at a time."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from beam_llm.connectors.base import Source
 from beam_llm.connectors.delta.table import (
@@ -20,15 +18,15 @@ from beam_llm.connectors.delta.table import (
     table_root,
     unreadable_features,
 )
-from beam_llm.connectors.files.parquet import batch_rows
-from beam_llm.core import storage
+from beam_llm.connectors.files.parquet import count_rows, inspect, read_batches
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError, did_you_mean
+from beam_llm.core.storage import File
 
 
 @dataclass
 class _DataFile:
-    path: str
+    file: File
     partition: dict[str, Any]
     keep: pa.BooleanArray | None
     """From the deletion vector. It may end early, and rows past its end are kept."""
@@ -84,7 +82,7 @@ class DeltaSource(Source):
         if table is None:
             raise JobError(f"{self.name} was deleted after the job started.")
         actions = pa.table(table.get_add_actions())
-        wanted = {"path", "modification_time", "num_records", "partition", "deletion_vector"}
+        wanted = {"path", "size_bytes", "modification_time", "num_records", "partition", "deletion_vector"}
         adds = actions.select([name for name in actions.column_names if name in wanted]).to_pylist()
         masks = {}
         if any(add.get("deletion_vector") for add in adds):
@@ -93,7 +91,9 @@ class DeltaSource(Source):
         for add in sorted(adds, key=lambda add: (add["modification_time"], add["path"])):
             path = self._resolve(add["path"])
             file = _DataFile(
-                path, add.get("partition") or {}, masks[path] if add.get("deletion_vector") else None
+                File(path, add["size_bytes"], add["modification_time"] / 1000),
+                add.get("partition") or {},
+                masks[path] if add.get("deletion_vector") else None,
             )
             if limit is not None:
                 if limit <= 0:
@@ -111,17 +111,17 @@ class DeltaSource(Source):
 
     def read_split(self, split: _DataFile) -> Iterator[Block]:
         left = split.take
-        with _parquet(split.path) as parquet:
-            for block in self._blocks(parquet, split):
-                if left is not None and left <= len(block):
-                    yield block.take(range(left))
-                    return
-                left = None if left is None else left - len(block)
-                yield block
+        for block in self._blocks(split):
+            if left is not None and left <= len(block):
+                yield block.take(range(left))
+                return
+            left = None if left is None else left - len(block)
+            yield block
 
-    def _blocks(self, parquet: pq.ParquetFile, file: _DataFile) -> Iterator[Block]:
+    def _blocks(self, file: _DataFile) -> Iterator[Block]:
+        path, (schema, footer) = file.file.path, inspect(file.file)
         # Delta ignores case, and a file lacks the columns that were added after it.
-        in_file = {name.lower(): name for name in parquet.schema_arrow.names}
+        in_file = {name.lower(): name for name in schema.names}
         present = {
             field.name: (in_file[stored.name.lower()], stored.type)
             for stored, field in zip(self._stored, self.schema, strict=True)
@@ -135,11 +135,9 @@ class DeltaSource(Source):
             return batch[name].cast(stored).view(field.type)
 
         start = 0
-        for batch in parquet.iter_batches(
-            batch_rows(parquet), columns=[name for name, _ in present.values()]
-        ):
+        for batch in read_batches(path, footer, columns=[name for name, _ in present.values()]):
             whole = pa.record_batch({field.name: column(batch, field) for field in self.schema})
-            for block in Block.from_arrow(whole, file.path, start):
+            for block in Block.from_arrow(whole, path, start):
                 keep = [] if file.keep is None else file.keep[start : start + len(block)].to_pylist()
                 start += len(block)
                 live = list(
@@ -162,15 +160,7 @@ def _plain(field: pa.Field, physical: bool) -> pa.Field:
     return pa.field(stored_name.decode() if physical and stored_name else field.name, type_, field.nullable)
 
 
-@contextlib.contextmanager
-def _parquet(path: str) -> Iterator[pq.ParquetFile]:
-    with storage.open(path) as file:
-        # As nanoseconds, Spark's INT96 timestamps wrap around outside the years 1677 to 2262.
-        yield pq.ParquetFile(file, coerce_int96_timestamp_unit="us")
-
-
 def _live_rows(file: _DataFile, rows: int | None) -> int:
     if rows is None:
-        with _parquet(file.path) as parquet:
-            rows = parquet.metadata.num_rows
+        rows = count_rows(inspect(file.file)[1])
     return rows - (0 if file.keep is None else pc.sum(pc.invert(file.keep), min_count=0).as_py())
