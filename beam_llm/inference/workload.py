@@ -77,6 +77,8 @@ class Workload:
     pk_columns: tuple[str, ...]
     keep_columns: tuple[str, ...] | None
     is_bounded: bool
+    carried_columns: tuple[str, ...] = ()
+    """Partition columns that no request reads. They reach the output, and stay out of row ids."""
 
     @classmethod
     def of(cls, spec: GenerateSpec, *, bounded: bool, typed: bool) -> Self:
@@ -91,6 +93,11 @@ class Workload:
         kept = None if spec.keep_columns is None else tuple(dict.fromkeys((*keys, *spec.keep_columns)))
         packed = portable(key_fn) if key_fn else None
         return cls(tasks, _batching(spec, bounded), packed, spec.prefix_column, keys, kept, bounded)
+
+    def with_partitions(self, names: Iterable[str]) -> Self:
+        """One that a request reads counts in the row's id: rows with one id must have one request."""
+        read = {name for task in self.tasks for name in task.input_columns()}.union(self.pk_columns)
+        return dataclasses.replace(self, carried_columns=tuple(name for name in names if name not in read))
 
     @property
     def has_groups(self) -> bool:
@@ -142,7 +149,7 @@ class Workload:
         """Gives each row that has no id the hash of its key, or else of its content."""
         if None not in rows.ids:
             return rows
-        for index, values in enumerate(rows.values(self.pk_columns or None)):
+        for index, values in enumerate(self._without_carried(rows).values(self.pk_columns or None)):
             if self.pk_columns:
                 own = content_hash({name: values.get(name) for name in self.pk_columns})
             else:
@@ -163,7 +170,7 @@ class Workload:
                 a or self._null_key(b) for a, b in zip(errors, rows.values(self.pk_columns), strict=True)
             ]
         valid = [index for index, error in enumerate(errors) if not error]
-        asked = rows if len(valid) == len(rows) else rows.take(valid)
+        asked = self.task_input(rows if len(valid) == len(rows) else rows.take(valid))
         made = (iter(task.requests(asked) if valid else ()) for task in self.tasks)
         requests: list[Requests] = [[error or next(own) for error in errors] for own in made]
         block = EncodedBlock(rows, requests, list(map(_order_key, rows.ids, *requests)))
@@ -172,6 +179,10 @@ class Workload:
         if self.keep_columns is not None and not any(task.reads_whole_row for task in self.tasks):
             block.rows = rows.select(self.keep_columns)
         return block
+
+    def task_input(self, rows: Block) -> Block:
+        """The rows as requests are built from them."""
+        return self._without_carried(rows)
 
     def prefix_key(self, values: Mapping[str, Any]) -> Any:
         """The user's key for a row. Raises `RowError`."""
@@ -203,6 +214,12 @@ class Workload:
             output = output.append_columns(fields, [answers, *ids, messages, *others])
             errors = [first or error for first, error in zip(errors, failed, strict=True)]
         return dataclasses.replace(output, errors=errors)
+
+    def _without_carried(self, rows: Block) -> Block:
+        if not self.carried_columns:
+            return rows
+        arrays = {name: array for name, array in rows.arrays.items() if name not in self.carried_columns}
+        return dataclasses.replace(rows, arrays=arrays)
 
     def _null_key(self, values: Mapping[str, Any]) -> RowError | None:
         for name in self.pk_columns:

@@ -12,7 +12,7 @@ from beam_llm.connectors.locations import Cloud, is_csv, open_sink, open_source
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.hashing import content_hash
-from beam_llm.core.progress import monitor_for
+from beam_llm.core.progress import monitor_for, warn
 from beam_llm.engine.locate import find_vllm
 from beam_llm.inference.checkpoint import Checkpoint
 from beam_llm.inference.packing import Packer
@@ -40,7 +40,7 @@ def open_input(spec: JobSpec, beam_options: Mapping[str, Any]) -> tuple[Source, 
     if source.schema.names:  # An empty file of JSON has none.
         workload.check_columns(source.schema.names, source.name)
     workload.check_clashes(source.schema.names)
-    return source, workload
+    return source, workload.with_partitions(field.name for field in source.partitions)
 
 
 def checkpoint_root(spec: JobSpec, beam_options: Mapping[str, Any], source: Source, sink: Sink) -> str:
@@ -75,7 +75,7 @@ def prepare_batch(
     write = Write(
         workload.output_schema(source.schema), spec.table_operation, attempt, attempt, spec.partition_by
     )
-    sink.check(write)
+    workload, write = _check_output(sink, write, source, workload)
     validator = SinkValidator(sink, write, workload)
     record = record.resume(attempt, source.version(), lambda: _read_digest(source, spec.limit, validator))
     settings = _settings(spec, write)
@@ -133,6 +133,27 @@ def prepare_batch(
     is_remote = not all(map(os.path.isabs, (*source.places(), root)))
     threads = beam_options.get("direct_num_workers", _THREADS_FOR_REMOTE_STORAGE if is_remote else 1)
     return BatchJob(source, spec.limit, workload, context, Packer(f"{local_folder}/{SPILL_FOLDER}"), threads)
+
+
+def _check_output(sink: Sink, write: Write, source: Source, workload: Workload) -> tuple[Workload, Write]:
+    """Leaves out the input's partition columns if the output takes the rows only without them."""
+    try:
+        sink.check(write)
+    except ConfigurationError as error:
+        if not workload.carried_columns or workload.keep_columns is not None:
+            raise
+        kept = tuple(name for name in source.schema.names if name not in workload.carried_columns)
+        workload = dataclasses.replace(workload, keep_columns=kept)
+        write = dataclasses.replace(write, schema=workload.output_schema(source.schema))
+        try:
+            sink.check(write)
+        except ConfigurationError:
+            raise error from None
+        names = ", ".join(workload.carried_columns)
+        warn(
+            f"{sink.name} cannot take the columns from the input's folder names, so it does not get: {names}."
+        )
+    return workload, write
 
 
 def _find_token(
