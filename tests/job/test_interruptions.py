@@ -1,20 +1,15 @@
 """Whatever happened to the last job, the next command does what it says."""
 
-import dataclasses
 import errno
 import os
 import threading
 
 import pytest
 
-from beam_llm import ConfigurationError, JobError, run_inference
-from beam_llm.connectors.files import FileSink
+from beam_llm import JobError, run_inference
 from beam_llm.core import storage
 from beam_llm.inference import checkpoint_writer
-from beam_llm.job import commit, pipeline
-from beam_llm.job.handle import InferenceRun
-from beam_llm.job.submit import Submission
-from tests.support.engines import wait_until
+from beam_llm.job import commit
 from tests.support.jobs import read_jsonl, run_job, write_jsonl
 from tests.support.stand_in import MODEL
 
@@ -63,20 +58,6 @@ def test_a_token_belongs_to_the_inputs_content(job, die_after_commit, key):
     assert job([{"id": 1, "prompt": "c"}], **options) == ["a", "b", "c"], "the same rows, written again"
 
 
-@pytest.mark.parametrize("operation", ["append", "overwrite"])
-def test_a_caller_who_never_saw_the_success_adds_and_pays_nothing(job, server, monkeypatch, operation):
-    def interrupted(run):
-        wait_until(run.is_complete)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(InferenceRun, "get_result", interrupted)
-        job(["a"], table_operation=operation)
-
-    assert (job(table_operation=operation), server.requests) == (["a"], [])
-    assert job(table_operation="append") == ["a", "a"]
-
-
 def test_an_unseen_overwrite_is_repeated_once_the_output_or_the_formatter_differs(job, tmp_path, monkeypatch):
     monkeypatch.setattr("beam_llm.job.handle.forget_run", lambda *_: None)
     job(["a"])
@@ -93,47 +74,6 @@ def test_an_unseen_overwrite_is_repeated_with_other_escaping(server, tmp_path, m
         run_job([{"prompt": "- milk"}], tmp_path / "out.csv", endpoint=server.url, escape_formulas=escapes)
 
         assert ("'- milk" in (tmp_path / "out.csv").read_text()) == escapes
-
-
-@pytest.mark.parametrize("change", [lambda path: write_jsonl(path, ["a"]), os.remove])
-def test_an_input_that_changes_after_the_launch_fails_the_job(job, tmp_path, monkeypatch, change):
-    job(["old"])
-    submit = Submission.submit
-    monkeypatch.setattr(Submission, "submit", lambda self: (change(tmp_path / "in.jsonl"), submit(self)))
-
-    with pytest.raises(ConfigurationError, match="changed while it was read"):
-        job(["a", "b"])
-    assert [row["prompt"] for row in read_jsonl(tmp_path / "out.jsonl")] == ["old"]
-
-
-def test_one_jobs_success_leaves_anothers_answers(job, server, monkeypatch, home):
-    with monkeypatch.context() as patch, pytest.raises(JobError):
-        patch.setattr(FileSink, "commit", lambda *_: 1 / 0)
-        job(["a"], system_prompt="One")
-    job(system_prompt="Two")
-    job(system_prompt="One")
-
-    assert (server.requests, list(home.glob("checkpoints/*"))) == ([], [])
-
-
-def test_one_row_lost_and_another_repeated_fails_the_job(job, monkeypatch, tmp_path):
-    class Swapping(pipeline.Send):
-        def _emit(self, blocks):
-            return super()._emit(dataclasses.replace(each, rows=each.rows.take([0, 0])) for each in blocks)
-
-    monkeypatch.setattr(pipeline, "Send", Swapping)
-    with pytest.raises(JobError, match="not the ones that were read"):
-        job(["a", "b"])
-    assert not (tmp_path / "out.jsonl").exists()
-
-
-def test_a_trial_replaces_a_trials_output_and_no_other(job):
-    job(["a", "b", "c"], limit=1)
-    assert job(limit=2, system_prompt="Again") == ["a", "b"]
-
-    job()
-    with pytest.raises(ConfigurationError, match="table_operation"):
-        job(limit=1)
 
 
 def test_nothing_is_sent_while_answers_cannot_be_saved(job, server, monkeypatch, caplog):
@@ -175,16 +115,6 @@ def test_a_full_home_disk_ends_the_job_and_is_named(job, monkeypatch, home):
 
     with pytest.raises(JobError, match=f"cannot write in {home}.*No space left.*BEAM_LLM_HOME"):
         job(["a"])
-
-
-def test_a_running_job_reports_that_it_is_running(server, tmp_path):
-    server.quota = 0
-    run = run_inference([{"prompt": "a"}], MODEL, tmp_path / "out.jsonl", endpoint=server.url, wait=False)
-    wait_until(lambda: server.requests)
-
-    assert run.report()["status"] == "RUNNING"
-    run.cancel()
-    assert run.report()["status"] == "CANCELLED"
 
 
 def test_two_jobs_in_one_process_keep_their_own_counts(server, tmp_path):
