@@ -17,6 +17,7 @@ from beam_llm.core.hashing import content_hash
 from beam_llm.engine.wire import Reply
 from beam_llm.tasks.base import EncodedRequest, Task
 from beam_llm.tasks.spec import GenerateSpec
+from beam_llm.tasks.values import mark_types
 from beam_llm.user_code import describe_error, load_function, portable
 
 Requests = list[EncodedRequest | RowError]
@@ -129,6 +130,11 @@ class Workload:
 
     def check_columns(self, names: Sequence[str], table: str) -> None:
         for name, option in self.input_columns().items():
+            if name not in names and {"custom_id", "method", "url", "body"} <= set(names):
+                raise ConfigurationError(
+                    f'{table} is an OpenAI batch file, which is not read yet: it has no column "{name}". '
+                    "Copy each row's body.messages to a column, and name that in messages_column."
+                )
             if name not in names:
                 raise ConfigurationError(
                     f'column "{name}" is not in {table}.{did_you_mean(name, names)} '
@@ -182,7 +188,13 @@ class Workload:
 
     def task_input(self, rows: Block) -> Block:
         """The rows as requests are built from them."""
-        return self._without_carried(rows)
+        sent_whole = [
+            name
+            for task in self.tasks
+            for name, option in task.input_columns().items()
+            if option in ("messages_column", "params_column")
+        ]
+        return mark_types(self._without_carried(rows.restored()), sent_whole)
 
     def prefix_key(self, values: Mapping[str, Any]) -> Any:
         """The user's key for a row. Raises `RowError`."""
@@ -203,7 +215,7 @@ class Workload:
         numbered = zip(rows.ids, occurrences, strict=True)
         row_ids = [f"{row_id}-{number}" for row_id, number in numbered] if self.is_bounded else rows.ids
         for task, own in zip(self.tasks, replies, strict=True):
-            answers, *others = task.columns(rows, own)
+            answers, *others = task.columns(rows.restored(), own)
             failed = [reply.error for reply in own]
             if isinstance(answers, list):
                 failed = [a if isinstance(a, RowError) else e for a, e in zip(answers, failed, strict=True)]
@@ -233,7 +245,9 @@ class Workload:
         if self.batching.strategy == "off":
             return (moment.to_bytes(GROUP_BYTES) for moment in itertools.count(time.time_ns()))
         groups = [bytes(GROUP_BYTES)] * len(rows)
-        for index, values in enumerate(rows.values(None if self.key_fn else [str(self.prefix_column)])):
+        for index, values in enumerate(
+            rows.restored().values(None if self.key_fn else [str(self.prefix_column)])
+        ):
             if not all(isinstance(own[index], RowError) for own in block.requests):
                 try:
                     groups[index] = stable_digest(self.prefix_key(values))

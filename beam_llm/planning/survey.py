@@ -78,7 +78,8 @@ def take_survey(
 def _encoded_rows(blocks: Iterable[Block], workload: Workload) -> Iterator[tuple[Any, ...]]:
     for block in blocks:
         encoded = workload.encode(block)
-        yield from zip(block.values(), encoded.rows.ids, encoded.requests[0], encoded.keys, strict=True)
+        values = workload.task_input(block).values()
+        yield from zip(values, encoded.rows.ids, encoded.requests[0], encoded.keys, strict=True)
 
 
 def _drop_answered(requests: dict[RequestId, Pending], checkpoint: Checkpoint, task: Task) -> int:

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Mapping, MappingView, Sequence
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 MAX_PROMPT_CHARS = 10_000_000
@@ -58,6 +59,8 @@ class Budget:
                     "it prints bytes, which a model cannot read. If they hold text, write "
                     "{{ name.decode() }}. Send an image as a content part in messages_column."
                 )
+            if isinstance(item, BuiltinMethodType | MethodType):
+                raise TypeError(f'it prints the method "{item.__name__}" of a value that has no such field')
             if isinstance(item, Mapping):
                 pending += (*item.keys(), *item.values())
             elif isinstance(item, list | tuple | set | frozenset | MappingView):

@@ -1,15 +1,16 @@
 """From a row to its request."""
 
 import functools
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
-from beam_llm.core.request import Api, Prompt, Request, as_messages, flatten_params, row_params
+from beam_llm.core.request import Api, Prompt, Request, flatten_params, row_params
 from beam_llm.schemas import OutputSchema
+from beam_llm.tasks.chat import parsed, to_messages, to_tools
 from beam_llm.tasks.spec import GenerateSpec
+from beam_llm.tasks.values import is_null, without_padding
 
 if TYPE_CHECKING:
     from beam_llm.tasks.templates import Template
@@ -17,6 +18,11 @@ if TYPE_CHECKING:
 _PASSED_AS_NAMED = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "repetition_penalty"),
     *("seed", "stop", "n", "logprobs", "tools", "chat_template_kwargs", "extra_body"),
+)
+# A table often holds these as JSON text, since their shape differs from row to row.
+_NESTED_PARAMETERS = (
+    *("tools", "tool_choice", "response_format", "structured_outputs"),
+    *("chat_template_kwargs", "logit_bias", "documents", "extra_body"),
 )
 
 
@@ -30,6 +36,8 @@ class Prompter:
     params_column: str | None
     template: "Template | None"
     system: "Template | None"
+    # Not in the repr, which names stored run records.
+    has_formatter: bool = field(default=False, repr=False)
 
     @classmethod
     def of(cls, spec: GenerateSpec, schema: OutputSchema | None, stored_template: str | None) -> Self:
@@ -56,6 +64,7 @@ class Prompter:
             spec.params_column,
             None if source is None else _template(source, "prompt_template", constants),
             _template(system, "system_prompt", constants) if system else None,
+            has_formatter=spec.output_formatter is not None,
         )
         prompter.columns()  # Parses the templates.
         parts = [part for part in (prompter.template, prompter.system) if part]
@@ -89,7 +98,7 @@ class Prompter:
 
     def prompt(self, values: Mapping[str, Any]) -> Prompt:
         if self.messages_column:
-            messages = self._messages(values, self.messages_column)
+            messages = to_messages(_required(values, self.messages_column), self.messages_column)
         else:
             text = self.template.render(values) if self.template else _text(values, self.prompt_column)
             if not text or text.isspace():
@@ -101,25 +110,35 @@ class Prompter:
             messages.insert(0, {"role": "system", "content": self.system.render(values)})
         return messages
 
-    def _messages(self, values: Mapping[str, Any], column: str) -> list[Any]:
-        messages = as_messages(_parsed(_required(values, column), column))
-        if messages is None:
-            raise RowError("invalid_input", f'"{column}" is not a list of messages that each have a role.')
-        return [{"role": message["role"], **_without_nulls(dict(message))} for message in messages]
-
     def params(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        if not self.params_column or values.get(self.params_column) in (None, ""):
+        if not self.params_column or is_null(given := values.get(self.params_column)) or given == "":
             return {}
-        params = _parsed(values[self.params_column], self.params_column)
-        if isinstance(params, list) and all(isinstance(pair, tuple) for pair in params):  # An Arrow map.
+        params = parsed(given, self.params_column)
+        if isinstance(params, list) and all(isinstance(pair, tuple) for pair in params):
             params = dict(params)
         if not isinstance(params, Mapping):
             raise RowError("invalid_input", f'"{self.params_column}" is not a mapping of parameters.')
-        fields = row_params(_in_api_terms(_without_nulls(dict(params)), self.api), self.api)
+        fields = row_params(_in_api_terms(_parse_nested(without_padding(params)), self.api), self.api)
+        if not self.has_formatter and (unread := self._unread_result(fields)):
+            raise RowError(
+                "invalid_input",
+                f'"{self.params_column}" sets {unread}, whose result would be lost. '
+                "Give an output_formatter to read it.",
+            )
         limit = fields.get("max_tokens", 1)
         if not isinstance(limit, int | float) or not 0 < limit < 2**31 or limit % 1:
             raise RowError("invalid_input", f"max_tokens must be a whole number above 0, not {limit!r}.")
         return {**fields, "max_tokens": int(limit)} if "max_tokens" in fields else fields
+
+    def _unread_result(self, fields: Mapping[str, Any]) -> str | None:
+        """A row's parameter that asks for more than the output's columns hold."""
+        asks = {
+            "n": fields.get("n", 1) not in (1, "1"),
+            "tools": fields.get("tools") and fields.get("tool_choice") != "none",
+            "logprobs": fields.get("logprobs", False) is not False and "logprobs" not in self.fields,
+            "prompt_logprobs": "prompt_logprobs" in fields,
+        }
+        return next((name for name, is_asked in asks.items() if is_asked), None)
 
 
 def _template(source: str, option: str, constants: Mapping[str, Any]) -> "Template":
@@ -138,7 +157,7 @@ def _in_api_terms(params: dict[str, Any], api: Api) -> dict[str, Any]:
 
 
 def _required(values: Mapping[str, Any], column: str) -> Any:
-    if (value := values.get(column)) is None:
+    if type(value := values.get(column)) is not str and is_null(value):
         state = "null." if column in values else f"missing.{did_you_mean(column, map(str, values))}"
         raise RowError("invalid_input", f'"{column}" is {state}')
     return value
@@ -153,15 +172,10 @@ def _text(values: Mapping[str, Any], column: str) -> str:
     return value
 
 
-def _parsed(value: Any, column: str) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise RowError("invalid_input", f'"{column}" is not JSON: {error}') from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """A table gives a struct every field that any row has, with null for those that this one lacks."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _parse_nested(params: dict[str, Any]) -> dict[str, Any]:
+    for name in _NESTED_PARAMETERS:
+        text = params.get(name)
+        if isinstance(text, str) and (name != "tool_choice" or text.lstrip()[:1] in ("{", "")):
+            params[name] = parsed(text.strip() or "null", name)
+            params = without_padding(params)
+    return {**params, "tools": to_tools(params["tools"])} if "tools" in params else params

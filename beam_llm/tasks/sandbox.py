@@ -33,12 +33,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self, finalize: Callable[[Any], Any], filters: Mapping[str, Any], **options: Any) -> None:
         def printed(value: Any) -> Any:
-            return value if type(value) is str else _budget.get().charge(finalize(_printable(value)))
+            return value if type(value) is str else _budget.get().charge(finalize(check_printable(value)))
 
         super().__init__(finalize=printed, **options)
         self.filters = {name: self._limited(name, each) for name, each in {**self.filters, **filters}.items()}
         # No template can spell these names. `_AddChecks` inserts them.
-        self.filters["<printable>"] = _printable
+        self.filters["<printable>"] = check_printable
         self.filters["<charge>"] = lambda value: _budget.get().charge(value)
         self.filters["<timed>"] = lambda items: _timed(items, _budget.get())
 
@@ -128,7 +128,7 @@ def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
-def _printable(value: Any) -> Any:
+def check_printable(value: Any) -> Any:
     _budget.get().check_printable(value)
     return value
 

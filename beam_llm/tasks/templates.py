@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, MappingView
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,11 @@ import jinja2
 from jinja2 import meta, nodes
 
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
-from beam_llm.tasks.sandbox import Sandbox
+from beam_llm.tasks.sandbox import Sandbox, check_printable
+from beam_llm.tasks.values import for_template
 
 _ROW = "row"
+_SELF = "_self_column"
 
 
 class _Null(jinja2.StrictUndefined):
@@ -34,11 +36,31 @@ class _Null(jinja2.StrictUndefined):
 
 
 class _Environment(Sandbox):
+    """On an object, `order.items` is a field, present or not. Only `order.items()` is the method."""
+
+    def parse(self, source: str, *args: Any, **kwargs: Any) -> nodes.Template:
+        tree = super().parse(source, *args, **kwargs)
+        for call in tree.find_all(nodes.Call):
+            if isinstance(method := call.node, nodes.Getattr):
+                name = nodes.Const(method.attr)
+                call.node = nodes.Filter(method.node, "<method>", [name], [], None, None, lineno=call.lineno)
+        if not tree.find(nodes.Block):  # Jinja's own `self` serves only to repeat a block.
+            for node in tree.find_all(nodes.Name):
+                node.name = _SELF if node.name == "self" else node.name
+        return tree.set_environment(self)  # type: ignore[return-value]
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """A field named `items` or `values` is the field, not the method of that name."""
-        if isinstance(obj, Mapping) and attribute in obj:
-            return _or_null(attribute, obj[attribute])
+        if isinstance(obj, Mapping):
+            return _or_null(attribute, self.getitem(obj, attribute))
         return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(obj, Mapping) and isinstance(argument, str) and argument not in obj:
+            return self.undefined(f'there is no field "{argument}"')
+        return super().getitem(obj, argument)
+
+    def get_method(self, obj: Any, name: str) -> Any:
+        return super().getattr(obj, name)
 
 
 def _or_null(name: str, value: Any) -> Any:
@@ -59,12 +81,24 @@ def _to_json(value: Any, indent: int | None = None) -> str:
 def _printed(value: Any) -> Any:
     if value is None:
         raise jinja2.UndefinedError("it prints a null value")
+    if isinstance(value, Iterator | MappingView):  # As `map` and `values()` give.
+        value = check_printable(list(value))  # type: ignore[arg-type]
     return _to_json(value) if isinstance(value, dict | list) else value
 
 
+def _drop_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _drop_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_drop_nulls, value)) if isinstance(value, list) else value
+
+
 _ENVIRONMENT = _Environment(
-    _printed, {"tojson": _to_json}, undefined=jinja2.StrictUndefined, keep_trailing_newline=True
+    _printed,
+    {"tojson": _to_json, "drop_nulls": _drop_nulls},
+    undefined=jinja2.StrictUndefined,
+    keep_trailing_newline=True,
 )
+_ENVIRONMENT.filters["<method>"] = _ENVIRONMENT.get_method
 _ENVIRONMENT.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 # A column may be called `range` or `namespace`; a prompt must also be the same on every run.
 _FUNCTIONS = {name: _ENVIRONMENT.globals[name] for name in ("range", "dict", "namespace")}
@@ -95,11 +129,11 @@ class Template:
         names = []
         for node in tree.find_all((nodes.Name, nodes.Getitem, nodes.Getattr)):
             if isinstance(node, nodes.Name) and node.name in free - {_ROW}:
-                names.append(node.name)
+                names.append("self" if node.name == _SELF else node.name)
             elif isinstance(node, nodes.Getitem) and _ROW in free and _is_name(node.node, _ROW):
                 names += [node.arg.value] if isinstance(node.arg, nodes.Const) else []
             elif isinstance(node, nodes.Getattr) and _ROW in free and _is_name(node.node, _ROW):
-                names += [] if hasattr(dict, node.attr) else [node.attr]
+                names.append(node.attr)
         return list(dict.fromkeys(names))
 
     def is_constant(self) -> bool:
@@ -111,10 +145,16 @@ class Template:
 
     def render(self, values: Mapping[str, Any]) -> str:
         """Raises `RowError`."""
-        row = {name: _or_null(name, value) for name, value in values.items()}
-        variables = {**_FUNCTIONS, _ROW: _Row(values), **row, **self.constants}
+        template, names = _compile(self.source)
+        variables = dict(_FUNCTIONS)
         try:
-            return _ENVIRONMENT.render(_compile(self.source), variables)
+            for variable, name in names:
+                if name in values:
+                    value = values[name]
+                    variables[variable] = value if type(value) is str else _or_null(name, for_template(value))
+                elif name == _ROW:
+                    variables[_ROW] = _Row(for_template(dict(values)))
+            return _ENVIRONMENT.render(template, {**variables, **self.constants})
         except jinja2.exceptions.SecurityError as error:
             raise ConfigurationError(f"{self.option} is not allowed to do this: {error}") from None
         except Exception as error:  # Filters raise whatever a row's values make them raise.
@@ -133,5 +173,7 @@ def _is_name(node: nodes.Node, *names: str) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _compile(source: str) -> jinja2.Template:
-    return _ENVIRONMENT.load(source)
+def _compile(source: str) -> tuple[jinja2.Template, list[tuple[str, str]]]:
+    """The template, and each variable that it takes with the name of its column."""
+    free = meta.find_undeclared_variables(_ENVIRONMENT.parse(source))
+    return _ENVIRONMENT.load(source), [(name, "self" if name == _SELF else name) for name in free]
