@@ -13,6 +13,12 @@ _CURES = {
     403: "Check the account's roles, and that --project names a project in which it may run jobs.",
     404: "Check the name. A dataset is never created for you.",
 }
+# By the permission that a refusal names.
+_ROLES = {
+    "bigquery.jobs.create": "bigquery.jobUser",
+    "bigquery.jobs.get": "bigquery.resourceViewer",  # The workers' account made the commit's job.
+    "bigquery.readsessions.create": "bigquery.readSessionUser",
+}
 
 
 @contextlib.contextmanager
@@ -28,8 +34,9 @@ def explained(action: str) -> Iterator[None]:
         # `message` leads with the request's URL; the service's own words are in `errors`.
         details = [detail.get("message") for detail in error.errors if isinstance(detail, dict)]
         cause = str(next(filter(None, details), error.message)).rstrip(".")
-        raise ConfigurationError(
-            f"cannot {action}: {cause}. {_CURES.get(error.code or 0, '')}".strip()
-        ) from error
+        cure = _CURES.get(error.code or 0, "")
+        if role := next((role for permission, role in _ROLES.items() if permission in cause), None):
+            cure = f"Grant this account roles/{role} on the project that --project names."
+        raise ConfigurationError(f"cannot {action}: {cause}. {cure}".strip()) from error
     except (GoogleAPIError, OSError) as error:
         raise ConfigurationError(f"cannot {action}: {error}") from error

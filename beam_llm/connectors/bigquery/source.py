@@ -1,9 +1,11 @@
 """Reads a table or a query's result through the Storage Read API, a stream at a time."""
 
 import datetime
+import re
 from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
+from google.api_core.exceptions import ClientError, TooManyRequests
 from google.cloud import bigquery
 from google.cloud.bigquery_storage_v1.client import BigQueryReadClient
 from google.cloud.bigquery_storage_v1.types.stream import DataFormat, ReadSession
@@ -12,6 +14,7 @@ from beam_llm.connectors.base import Source
 from beam_llm.connectors.bigquery.errors import explained
 from beam_llm.connectors.bigquery.names import parse_table, table_id
 from beam_llm.connectors.bigquery.schema import to_arrow_schema
+from beam_llm.core import progress
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError
 
@@ -23,7 +26,7 @@ class BigQuerySource(Source):
     """A table as it is at launch, or a query, which is only dry-run at launch and runs in the pipeline.
 
     `project` pays for the reading. `temp_location` is taken as `BigQuerySink` takes it, but reading
-    writes no files.
+    writes no files. With a `limit`, the table will be read through a query.
     """
 
     def __init__(
@@ -33,23 +36,27 @@ class BigQuerySource(Source):
         query: str | None = None,
         project: str | None = None,
         temp_location: str | None = None,
+        limit: int | None = None,
     ) -> None:
         self._snapshot: tuple[bigquery.TableReference, datetime.datetime] | None = None
         if table is not None and query is None:
-            self._open_table(parse_table(table), project)
+            self._open_table(parse_table(table), project, limit)
         elif query is not None and table is None:
             self._open_query(query, project)
         else:
             raise ConfigurationError("give either a BigQuery table or input_query.")
 
-    def _open_table(self, reference: bigquery.TableReference, project: str | None) -> None:
+    def _open_table(self, reference: bigquery.TableReference, project: str | None, limit: int | None) -> None:
         self.name = table_id(reference)
         self._project = project or reference.project
         self._query = f"SELECT * FROM `{reference}`"
         with explained(f"read {self.name}"), bigquery.Client(self._project) as client:
             table = client.get_table(reference)
-            if table.table_type not in _STORED_TYPES:
+            if table.require_partition_filter:
+                raise self._needs_query("it requires a partition filter", " WHERE ...")
+            if limit or table.table_type not in _STORED_TYPES:
                 self._dry_run(client)
+            if table.table_type not in _STORED_TYPES:
                 self._places.append(self.name)
                 return
         self.schema = to_arrow_schema(table.schema)
@@ -57,6 +64,33 @@ class BigQuerySource(Source):
         # This machine's clock may be behind BigQuery's.
         now = datetime.datetime.now(datetime.UTC)
         self._snapshot = reference, max(now, table.modified or now)
+        if not limit:
+            self._try_session(reference)
+
+    def _try_session(self, table: bigquery.TableReference) -> None:
+        """A table's metadata does not tell whether its rows can be read. An unread session is free."""
+        options = ReadSession(table=table.to_bqstorage(), data_format=DataFormat.ARROW)
+        with explained(f"read {self.name}"):
+            try:
+                self._session(options, max_stream_count=1)
+            except ClientError as error:
+                if re.search(r"(?i)row.(level|access)", error.message):
+                    raise self._needs_query(error.message.rstrip(".")) from error
+                # Workers may have the permission that this account lacks.
+                if not isinstance(error, TooManyRequests) and "readsessions.create" not in error.message:
+                    raise
+                progress.warn(f"Could not check that {self.name} can be read: {error.message}")
+
+    def _needs_query(self, cause: str, condition: str = "") -> ConfigurationError:
+        return ConfigurationError(
+            f"cannot read {self.name} as a table: {cause}. Give input_query, as in: {self._query}{condition}"
+        )
+
+    def _session(self, options: ReadSession, max_stream_count: int = 0) -> ReadSession:
+        with BigQueryReadClient() as reader:
+            return reader.create_read_session(
+                parent=f"projects/{self._project}", read_session=options, max_stream_count=max_stream_count
+            )
 
     def _open_query(self, query: str, project: str | None) -> None:
         self.name = "input_query"
@@ -87,8 +121,7 @@ class BigQuerySource(Source):
         else:
             table = self._run_query(limit)
         options.table = table.to_bqstorage()
-        with BigQueryReadClient() as reader:
-            session = reader.create_read_session(parent=f"projects/{self._project}", read_session=options)
+        session = self._session(options)
         for stream in session.streams:
             yield stream.name, session.arrow_schema.serialized_schema
 

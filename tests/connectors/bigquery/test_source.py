@@ -1,10 +1,14 @@
+from unittest.mock import Mock
+
 import pyarrow as pa
 import pytest
-from google.cloud.bigquery import Table
+from google.api_core.exceptions import PermissionDenied
+from google.cloud.bigquery import Client, Table
+from google.cloud.bigquery_storage_v1.client import BigQueryReadClient
 
 from beam_llm.connectors.bigquery import BigQuerySink, BigQuerySource
 from beam_llm.core.errors import ConfigurationError
-from tests.connectors.support import read
+from tests.connectors.support import new_write, read
 
 ROWS = [{"id": number, "text": f"ticket {number}"} for number in range(20)]
 
@@ -86,3 +90,61 @@ def test_a_missing_table_is_reported_at_launch(bigquery):
 def test_exactly_one_of_table_and_query_is_needed(options):
     with pytest.raises(ConfigurationError, match="either"):
         BigQuerySource(**options)
+
+
+@pytest.fixture
+def refuse_sessions(bigquery, monkeypatch):
+    create(bigquery, "tickets", ROWS)
+
+    def refuse(message):
+        monkeypatch.setattr(
+            BigQueryReadClient, "create_read_session", Mock(side_effect=PermissionDenied(message))
+        )
+
+    return refuse
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [
+        ("Table has row-level access policies", "row-level access policies. Give input_query, as in: SELECT"),
+        ("Permission bigquery.tables.getData denied", "cannot read .*tickets: .*getData"),
+    ],
+)
+def test_a_table_whose_rows_cannot_be_read_is_refused_at_launch(bigquery, refuse_sessions, refusal, message):
+    refuse_sessions(refusal)
+
+    with pytest.raises(ConfigurationError, match=message):
+        BigQuerySource(bigquery.location("tickets"))
+
+
+def test_a_trial_reads_through_a_query_and_needs_no_session_on_the_table(bigquery, refuse_sessions):
+    refuse_sessions("Table has row-level access policies")
+
+    assert BigQuerySource(bigquery.location("tickets"), limit=5).schema.names == ["id", "text"]
+
+
+def test_a_launcher_that_may_open_no_session_only_warns(bigquery, refuse_sessions, caplog):
+    refuse_sessions("the user does not have 'bigquery.readsessions.create' permission")
+
+    assert BigQuerySource(bigquery.location("tickets")).schema.names == ["id", "text"]
+    assert "Could not check that" in caplog.text
+
+
+def test_a_table_that_requires_a_partition_filter_points_to_input_query(bigquery, monkeypatch):
+    create(bigquery, "tickets", ROWS)
+    monkeypatch.setattr(Table, "require_partition_filter", True)  # The emulator does not keep it.
+
+    with pytest.raises(
+        ConfigurationError, match=r"partition filter. Give input_query, as in: SELECT .* WHERE"
+    ):
+        BigQuerySource(bigquery.location("tickets"))
+
+
+def test_a_commit_that_may_not_be_looked_up_names_the_role(bigquery, gcs, monkeypatch):
+    refusal = PermissionDenied("Permission bigquery.jobs.get denied on job test-project:US.beam_llm_commit")
+    monkeypatch.setattr(Client, "get_job", Mock(side_effect=refusal))
+    sink = BigQuerySink(bigquery.location("out"), temp_location=gcs)
+
+    with pytest.raises(ConfigurationError, match=r"Grant this account roles/bigquery\.resourceViewer"):
+        sink.is_committed(new_write(pa.schema({"id": pa.int64()}), "append"))
