@@ -51,6 +51,8 @@ COPY pyproject.toml docker/requirements.lock ./
 # Beam's boot program needs pip, which --seed adds.
 RUN uv venv --seed --managed-python --python "$PYTHON_VERSION" "$VIRTUAL_ENV" \
     && uv pip install --constraints requirements.lock --requirements pyproject.toml --extra gpu --extra mlflow
+# Or each H100 or newer compiles these as it starts. `vllm download-kernels` runs this, but needs a GPU.
+RUN python -m flashinfer download-kernels
 
 # A version of flash-attn, for a model whose own code imports it. vLLM has its own copy.
 ARG FLASH_ATTN=""
@@ -61,4 +63,7 @@ RUN if [ -n "$FLASH_ATTN" ]; then \
 COPY README.md LICENSE docker/with-driver.sh ./
 COPY beam_llm beam_llm
 RUN uv pip install --no-deps .
+# A launch compares these with its own versions.
+ARG BEAM_VERSION
+LABEL beam-llm.version=0.2.0 beam-llm.beam=${BEAM_VERSION} beam-llm.python=${PYTHON_VERSION}
 ENTRYPOINT ["/bin/sh", "/opt/beam-llm/with-driver.sh", "/opt/apache/beam/boot"]

@@ -43,7 +43,7 @@ images:
   - ${_REPOSITORY}/launcher-streaming:${_TAG}
 
 options:
-  machineType: E2_HIGHCPU_32
+  # No machineType: a region's quota often refuses anything larger than the default.
   diskSizeGb: 200
   env: [DOCKER_BUILDKIT=1]
   logging: CLOUD_LOGGING_ONLY

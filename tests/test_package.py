@@ -31,7 +31,7 @@ def test_imports_point_down_and_never_at_vllm_or_torch():
         allowed = LAYERS[LAYERS.index(file.relative_to(PACKAGE).parts[0]) :]
         for name in imports(file):
             assert name[0] not in ("vllm", "torch", "transformers"), file
-            assert name[0] != "beam_llm" or name[1] in allowed, file
+            assert name[0] != "beam_llm" or name[1] in (*allowed, "__version__"), file
 
 
 def test_the_command_starts_without_loading_beam():

@@ -2,13 +2,14 @@
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.findings import Finding
 from beam_llm.core.paths import cache_home
 from beam_llm.engine import hardware
 from beam_llm.engine.locate import find_vllm, installed_version, is_cpu_build
@@ -18,19 +19,6 @@ _MIN_SHARED_MEMORY = _GIB // 2  # vLLM's queues between its processes take 400 M
 _MIN_DISK = 10 * _GIB
 _MIN_DRIVER = {"12": 525, "13": 580}
 _INSTALL_FOR_GPU = 'pip install ".[gpu]"  # in a clone of beam-llm'
-
-
-@dataclass(frozen=True)
-class Finding:
-    subject: str
-    found: str
-    cure: str | None = None
-    is_fault: bool = False
-    """A cure without a fault is for something that only some jobs need."""
-
-    def __str__(self) -> str:
-        mark = "FAULT" if self.is_fault else "note" if self.cure else "ok"
-        return f"{mark:<6}{self.subject:<15}{self.found}" + (f"\n{'':<21}$ {self.cure}" if self.cure else "")
 
 
 def examine() -> Iterator[Finding]:
@@ -67,7 +55,8 @@ def _engine(gpus: Sequence[hardware.Gpu]) -> Iterator[Finding]:
     if gpus and is_cpu_build(program):
         yield Finding("vLLM", f"{found}, which cannot use the GPU", install, is_fault=True)
     elif cuda and not gpus:
-        cure = f"{install} && export BEAM_LLM_VLLM={cache_home()}/engine/bin/vllm"
+        installed = shlex.quote(f"{cache_home()}/engine/bin/vllm")
+        cure = f"{install} && export BEAM_LLM_VLLM={installed}"
         yield Finding("vLLM", f"{found}, which needs a GPU", cure, is_fault=True)
     else:
         yield Finding("vLLM", found)

@@ -16,7 +16,7 @@ from beam_llm.cli.terminal import escaped_output
 from beam_llm.core import storage
 from beam_llm.core.errors import BeamLLMError, ConfigurationError
 from beam_llm.dataflow.guard import Guard
-from beam_llm.job.dataflow import submit_to_dataflow
+from beam_llm.job.dataflow import launch_on_dataflow
 from beam_llm.job.dataflow_run import FOLDER_OPTION, REPORT
 from beam_llm.job.run import parse_job
 from beam_llm.job.spec import JobSpec
@@ -65,7 +65,7 @@ def _submit(options: dict[str, Any], beam_flags: list[str], folder: str | None, 
     guard = Guard.from_environment()
     guard.check_options({name: getattr(spec, name) for name in options})
     guard.check_beam_options(beam_options)
-    submit_to_dataflow(spec, {"sdk_container_image": guard.worker_image, **beam_options}, folder)
+    launch_on_dataflow(spec, {"sdk_container_image": guard.worker_image, **beam_options}, folder)
 
 
 def _run_folder(path: str) -> str:

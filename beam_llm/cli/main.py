@@ -100,7 +100,9 @@ def _parser() -> argparse.ArgumentParser:
     stage.add_argument("model_name", metavar="MODEL")
     stage.add_argument("destination", help="A gs:// folder.")
     add_flags(stage, ModelOptions, without=("model_name", "endpoint"))
-    add(commands, "doctor", _doctor)
+    doctor = add(commands, "doctor", _doctor, takes_beam_flags=True)
+    doctor.usage = "beam-llm doctor [--runner DataflowRunner --project X --region X [the flags of run]]"
+    add_flags(doctor, JobSpec)
     engine = commands.add_parser("engine", help="Manage vLLM for CPU.").add_subparsers(required=True)
     add(engine, "install", _install, names=["allow_community_build"]).add_argument(
         "--allow_community_build",
@@ -118,9 +120,11 @@ def _run(parsed: argparse.Namespace) -> int:
     console = ProgressConsole()
     with console.spinner("Checking the job"):
         run = launch(spec, beam_options, detach=spec.wait is False)
-    if spec.is_on_dataflow and not run.url:
-        print("Described the job. Nothing was run.")
-        return 0
+    if spec.is_on_dataflow and not run.url:  # No job was started.
+        if beam_options.get("template_location") or beam_options.get("dry_run"):
+            print("Described the job. Nothing was run.")
+            return 0
+        return _conclude(run)
     console.print(f"Job {run.job_id}")
     if spec.is_on_dataflow:
         console.print(f"Console: {run.url}")
@@ -199,12 +203,17 @@ def _stage(parsed: argparse.Namespace) -> None:
 
 
 def _doctor(parsed: argparse.Namespace) -> int:
-    """Check this machine, and say how to fix what is wrong."""
-    from beam_llm.cli.doctor import examine
+    """Check this machine, or a job's Google Cloud project, and say how to fix what is wrong."""
+    if (options := options_of(parsed, JobSpec)) or parsed.beam_flags:
+        from beam_llm.cli.doctor_cloud import examine_project
 
-    findings = list(examine())
+        findings = list(examine_project(options, parsed.beam_flags))
+    else:
+        from beam_llm.cli.doctor import examine
+
+        findings = list(examine())
     for finding in findings:
-        print(finding)
+        print(printable(str(finding)))
     return 1 if any(finding.is_fault for finding in findings) else 0
 
 

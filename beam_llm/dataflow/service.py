@@ -21,6 +21,7 @@ from beam_llm.core.errors import ConfigurationError, JobError
 RETRY_SECS = {"initial": 1.0, "maximum": 30.0, "timeout": 300.0}
 _CALL_SECS = 60
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_UPDATABLE = (api.JobState.JOB_STATE_RUNNING, api.JobState.JOB_STATE_DRAINING)
 _TRANSIENT = (
     exceptions.ServerError,
     exceptions.TooManyRequests,
@@ -104,12 +105,22 @@ class Service:
                 return str(client.launch_flex_template(request, **_patience(on_error=failures.append)).job.id)
             except exceptions.Conflict:
                 # A request that seemed to fail may have started the job.
-                if failures and (job_id := self._active_job(launch.job_name)):
-                    return job_id
+                if failures and (job := self._active_job(launch.job_name)):
+                    return job.id
                 raise
 
+    def check_update(self, job_name: str) -> None:
+        """Refuses an update that has no job to replace, for which Beam would list jobs for ever."""
+        with self.explained(f"find the job {job_name} to update", role="dataflow.viewer"):
+            job = self._active_job(job_name)
+        if job is None or job.current_state not in _UPDATABLE:
+            raise ConfigurationError(
+                f'update: no job named "{job_name}" is running in project {self.project}, region '
+                f"{self.region}. Check job_name, or leave update out to start a new job."
+            )
+
     @contextmanager
-    def explained(self, action: str) -> Iterator[None]:
+    def explained(self, action: str, role: str = "dataflow.developer") -> Iterator[None]:
         """Turns Google's errors into ours."""
         start = f"cannot {action} (project {self.project}, region {self.region})"
         try:
@@ -125,7 +136,7 @@ class Service:
             ) from None
         except exceptions.ClientError as error:
             cures = {
-                403: "Enable dataflow.googleapis.com, and grant this account roles/dataflow.developer.",
+                403: f"Enable dataflow.googleapis.com, and grant this account roles/{role}.",
                 404: "Check the name, the project and the region.",
                 409: "Choose another job_name.",
             }
@@ -133,11 +144,9 @@ class Service:
                 f"{start}: {error.message} {cures.get(error.code or 0, '')}".strip()
             ) from None
 
-    def _active_job(self, name: str) -> str | None:
+    def _active_job(self, name: str) -> api.Job | None:
         request = {"project_id": self.project, "location": self.region, "filter": "ACTIVE"}
-        return next(
-            (job.id for job in self._jobs.list_jobs(request, **_patience()) if job.name == name), None
-        )
+        return next((job for job in self._jobs.list_jobs(request, **_patience()) if job.name == name), None)
 
     def _about(self, job_id: str, **more: Any) -> dict[str, Any]:
         return {"project_id": self.project, "location": self.region, "job_id": job_id, **more}

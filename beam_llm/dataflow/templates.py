@@ -36,7 +36,7 @@ def write_template(path: str, image: str, metadata: Mapping[str, Any], defaults:
     """`defaults` are Beam's options for every launch that does not set them."""
     if not path.startswith("gs://"):
         raise ConfigurationError(f'a template is a file in a bucket, and "{path}" is not. Give a gs:// path.')
-    environment, others = split_environment(defaults)
+    environment, others = _split_environment(defaults)
     if others:
         raise ConfigurationError(f"a template cannot hold {' or '.join(others)}. Give it at each launch.")
     template = api.ContainerSpec(
@@ -61,22 +61,43 @@ def read_template(path: str) -> api.ContainerSpec:
     return template
 
 
+def default_options(template: api.ContainerSpec) -> dict[str, Any]:
+    """The template's defaults as Beam's options, without its experiments and labels."""
+    environment = template.default_environment
+    options = {name: value for name, field in _ENVIRONMENT.items() if (value := getattr(environment, field))}
+    if environment.ip_configuration == api.WorkerIPAddressConfiguration.WORKER_IP_PRIVATE:
+        options["use_public_ips"] = False
+    return options
+
+
 def launch_request(path: str, options: Mapping[str, Any], beam_options: Mapping[str, Any]) -> Any:
     """`beam_options` has a `job_name`, and none of the options that say where the service is."""
-    environment, others = split_environment(beam_options)
+    environment, others = _split_environment(beam_options)
+    job = {
+        "job_name": others.pop("job_name"),
+        "update": bool(others.pop("update", False)),
+        "transform_name_mappings": others.pop("transform_name_mapping", None),
+    }
+    # As parameters, the service takes only the names that the template declares.
+    environment.additional_pipeline_options = [
+        f"{name}={_as_text(name, each)}"
+        for name, value in others.items()
+        for each in (value if isinstance(value, list | tuple) else [value])
+    ]
     return api.LaunchFlexTemplateParameter(
-        job_name=others.pop("job_name"),
-        update=bool(others.pop("update", False)),
+        **job,
         container_spec_gcs_path=path,
         environment=environment,
-        parameters={name: _as_text(name, value) for name, value in {**options, **others}.items()},
+        parameters={name: _as_text(name, value) for name, value in options.items()},
     )
 
 
-def split_environment(beam_options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _split_environment(beam_options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     """A template's environment, and the options that have no place in it."""
     others = {name: value for name, value in beam_options.items() if value is not None}
     fields = {field: others.pop(name) for name, field in _ENVIRONMENT.items() if name in others}
+    if "temp_location" in fields:  # Or Dataflow stages in a bucket of its own, where workers have no role.
+        fields.setdefault("staging_location", f"{fields['temp_location'].rstrip('/')}/staging")
     fields["additional_experiments"] = [
         each for name in ("experiments", "dataflow_service_options") for each in listed(others.pop(name, ()))
     ]

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from beam_llm.core import progress
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.options import EngineOptions
 from beam_llm.dataflow.options import DataflowOptions
@@ -12,15 +14,29 @@ from beam_llm.engine.command import user_flags
 from beam_llm.models import ResolvedModel
 
 # A batch ends with its slowest request, so only other threads' batches keep an engine full.
-THREADS_PER_REPLICA = 16
+_THREADS_PER_REPLICA = 16
+# A stream's thread waits for a batch that may be one row, so it takes a thread to fill a request slot.
+_STREAM_THREADS_PER_REPLICA = 512
+_MAX_THREADS = 2048
+_MIN_VCPUS_PER_GPU = 12
+# A replica answers fewer rows than this in about the time that its machine takes to start.
+_MIN_ROWS_PER_REPLICA = 10_000
 # The system, and the worker image both packed and unpacked.
 _BASE_DISK_GB = 70
 _ACCELERATOR = "worker_accelerator="
-_ONE_PROCESS = "no_use_multiple_sdk_containers"
+_ONE_PROCESS, _PROCESS_PER_VCPU = "no_use_multiple_sdk_containers", "use_multiple_sdk_containers"
+# A machine's processes run in one container, and so share its model and its engines.
+_ONE_CONTAINER = "use_sibling_sdk_workers"
 
 
 def worker_options(
-    options: DataflowOptions, engine: EngineOptions, model: ResolvedModel | None, given: Mapping[str, Any]
+    options: DataflowOptions,
+    engine: EngineOptions,
+    model: ResolvedModel | None,
+    given: Mapping[str, Any],
+    *,
+    limit: int | None = None,
+    streaming: bool = False,
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """What to lay over the `given` Beam options, and the `num_gpus` and `concurrency` that result.
 
@@ -28,29 +44,37 @@ def worker_options(
     """
     fleet: dict[str, int] = {}
     experiments, services = listed(given.get("experiments")), listed(given.get("dataflow_service_options"))
-    derived: dict[str, Any] = {"number_of_worker_harness_threads": THREADS_PER_REPLICA}
+    derived: dict[str, Any] = {}
+    replicas_each = 1
     if not engine.endpoint:
-        # A template's launcher passes service options as experiments.
-        own = next((each for each in services + experiments if each.startswith(_ACCELERATOR)), None)
-        if own:
+        if own := _accelerator_in(given):
             shape = _shape_of_accelerator(own, options, engine, model, given.get("machine_type"))
         else:
             shape = _shape(options, engine, model, given.get("machine_type"))
             services.append(_accelerator(options, shape))
+        if limit and not given.get("num_workers"):
+            shape = _limited(shape, limit)
         derived |= _worker_count(shape.workers, given)
         workers = derived["num_workers"]
         fleet = {"num_gpus": workers * shape.gpus_each, "concurrency": workers * shape.replicas_each}
         derived["machine_type"] = shape.machine_type
-        derived["number_of_worker_harness_threads"] *= shape.replicas_each
+        replicas_each = shape.replicas_each
         if model:
             derived["disk_size_gb"] = _BASE_DISK_GB + 10 * math.ceil(model.size_bytes * 1.1 / 1e10)
     if options.reservation:
         if not (given.get("worker_zone") or given.get("zone")):
             raise ConfigurationError("a reservation is in one zone. Name it in Beam's option worker_zone.")
         services.append("automatically_use_created_reservation")
-    # One process has one limit on the requests in flight.
-    if "use_multiple_sdk_containers" not in experiments:
+    per_replica = (engine.max_in_flight or _STREAM_THREADS_PER_REPLICA) if streaming else 0
+    # One Python process passes too few of a table's rows for several replicas.
+    wants_processes = _PROCESS_PER_VCPU in experiments or (replicas_each > 1 and not streaming)
+    if wants_processes and _ONE_PROCESS not in experiments:
+        experiments.append(_ONE_CONTAINER)
+        threads = math.ceil(per_replica / _MIN_VCPUS_PER_GPU) or 1
+    else:
         experiments.append(_ONE_PROCESS)
+        threads = max(per_replica, _THREADS_PER_REPLICA) * replicas_each
+    derived["number_of_worker_harness_threads"] = min(threads, _MAX_THREADS)  # Of each process.
     return {
         **{name: value if given.get(name) is None else given[name] for name, value in derived.items()},
         "experiments": list(dict.fromkeys(experiments)),
@@ -58,9 +82,41 @@ def worker_options(
     }, fleet
 
 
+def without_gpus(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Beam's options for a job with nothing to do: one small machine."""
+    kept = {name: value for name, value in options.items() if not name.startswith(("disk_", "min_cpu_"))}
+    for name in ("experiments", "dataflow_service_options"):
+        kept[name] = [each for each in listed(options.get(name)) if not each.startswith(_ACCELERATOR)]
+    small = {"machine_type": "e2-standard-2", "disk_size_gb": _BASE_DISK_GB}
+    return kept | small | _worker_count(1, {})
+
+
+def accelerator_fields(beam_options: Mapping[str, Any]) -> dict[str, str]:
+    """The `type`, `count` and so on of the workers' GPUs. Empty if they have none."""
+    parts = _accelerator_in(beam_options).removeprefix(_ACCELERATOR).split(";")
+    return dict(part.partition(":")[::2] for part in parts if part)
+
+
 def listed(value: Any) -> list[str]:
     """One of Beam's repeatable options, as a new list."""
     return [value] if isinstance(value, str) else list(value or ())
+
+
+def _accelerator_in(beam_options: Mapping[str, Any]) -> str:
+    # A template's launcher passes service options as experiments.
+    given = listed(beam_options.get("dataflow_service_options")) + listed(beam_options.get("experiments"))
+    return next((each for each in given if each.startswith(_ACCELERATOR)), "")
+
+
+def _limited(shape: Shape, limit: int) -> Shape:
+    useful = math.ceil(limit / (_MIN_ROWS_PER_REPLICA * shape.replicas_each))
+    if useful >= shape.workers:
+        return shape
+    progress.warn(
+        f"With limit={limit}, the job takes {useful} of its {shape.workers} machines. "
+        "For more, set Beam's option num_workers."
+    )
+    return replace(shape, workers=useful)
 
 
 def _shape(
@@ -88,7 +144,7 @@ def _shape_of_accelerator(
 ) -> Shape:
     """The machines for a `worker_accelerator` that the user wrote, which may be any that Dataflow has."""
     options.refuse("gpu_type", "flex_start", because="beside a worker_accelerator of your own")
-    fields = dict(part.partition(":")[::2] for part in accelerator.removeprefix(_ACCELERATOR).split(";"))
+    fields = accelerator_fields({"experiments": accelerator})
     count, replica_gpus = fields.get("count", ""), _parallelism(engine)[1]
     if not count.isdecimal() or int(count) < replica_gpus:
         raise ConfigurationError(f"worker_accelerator needs count:{replica_gpus} or more, for one replica.")

@@ -1,5 +1,6 @@
 """Submits a job to Dataflow, after refusing what could only fail there."""
 
+import dataclasses
 import ipaddress
 import json
 import os
@@ -19,21 +20,23 @@ from apache_beam.runners.dataflow import DataflowRunner
 from beam_llm.connectors.bigquery import is_bigquery
 from beam_llm.connectors.locations import DELTA
 from beam_llm.connectors.pubsub_names import is_pubsub
-from beam_llm.core import storage
+from beam_llm.core import progress, storage
 from beam_llm.core.beam_internals import job_exists_error
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.options import ModelOptions
+from beam_llm.dataflow import checks
+from beam_llm.dataflow.checks.image import PACKAGE_OPTIONS, image_in
 from beam_llm.dataflow.service import Service
-from beam_llm.dataflow.workers import worker_options
+from beam_llm.dataflow.workers import without_gpus, worker_options
 from beam_llm.job.dataflow_run import CONFIG, FOLDER_OPTION, REPORT, DataflowRun
 from beam_llm.job.handle import InferenceRun
-from beam_llm.job.remote import BeamRun
+from beam_llm.job.preflight import project_of
+from beam_llm.job.remote import BeamRun, CommittedRun, is_committed
 from beam_llm.job.spec import JobSpec
 from beam_llm.job.submit import Submission
 from beam_llm.models import ResolvedModel, resolve_model
 
-_IMAGE_OPTIONS = ("sdk_container_image", "worker_harness_container_image")
-_PACKAGE_OPTIONS = ("setup_file", "extra_packages", "requirements_file")
+_KEY_VARIABLES = ("BEAM_LLM_API_KEY", "OPENAI_API_KEY")
 _TOKEN_VARIABLES = frozenset({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})
 
 
@@ -45,36 +48,55 @@ class _RunOptions(PipelineOptions):
         parser.add_argument(f"--{FOLDER_OPTION}")
 
 
-def launch_on_dataflow(spec: JobSpec, beam_options: Mapping[str, Any]) -> InferenceRun:
-    result, options, config = submit_to_dataflow(spec, beam_options)
-    if options.get("template_location") or options.get("dry_run"):  # Beam has only described the job.
-        return BeamRun(result, options["job_name"], config, None)
-    return DataflowRun.launched(Service.of(options), result.job_id(), config, options[FOLDER_OPTION])
-
-
-def submit_to_dataflow(
+def launch_on_dataflow(
     spec: JobSpec, beam_options: Mapping[str, Any], folder: str | None = None
-) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """Beam's result, the options that Beam was given, and the run's configuration."""
+) -> InferenceRun:
+    """`folder` is the run's, if a template's caller has chosen it."""
     check_job(spec, beam_options)
     service = Service.of(beam_options)
     folder = folder or new_folder(beam_options.get("temp_location"))
-    _check_image(spec, beam_options)
+    if problem := missing_image(spec, beam_options):
+        raise ConfigurationError(problem)
     service.sign_in()
     model = None if spec.endpoint else _reachable_model(spec)
-    derived, fleet = worker_options(spec, spec, model, beam_options)
+    derived, fleet = derive_options(spec, model, beam_options)
     options = {"job_name": new_job_name(), **beam_options, **derived}
     options |= {"runner": spec.runner, "region": service.region, FOLDER_OPTION: folder}
     _validate(options)
+    if options.get("update"):
+        service.check_update(options["job_name"])
+    checks.enforce(
+        project_of(spec, options), checks.FOR_WORKERS if only_describes(options) else checks.FOR_LAUNCH
+    )
 
     submission = Submission.prepare(spec, options, f"{folder}/{REPORT}")
+    if is_committed(submission):
+        if not only_describes(options):
+            return CommittedRun(submission, options["job_name"])
+        # A template's launcher fails unless it leaves a job.
+        submission = dataclasses.replace(submission, options=without_gpus(submission.options))
+        derived, fleet = without_gpus(derived), dict.fromkeys(fleet, 0)
     config = {**submission.config, **fleet, "pipeline_options": derived}
     write_to_folder(f"{folder}/{CONFIG}", json.dumps(config))
     try:
         with service.explained("submit the job"):
-            return submission.submit(), options, config
+            result = submission.submit()
     except (job_exists_error(), OSError) as error:  # The second, from staging the graph.
         raise ConfigurationError(f"cannot submit the job: {error}") from None
+    if only_describes(options):
+        return BeamRun(result, options["job_name"], config, None)
+    return DataflowRun.launched(service, result.job_id(), config, folder)
+
+
+def derive_options(
+    spec: JobSpec, model: ResolvedModel | None, beam_options: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, int]]:
+    return worker_options(spec, spec, model, beam_options, limit=spec.limit, streaming=spec.is_stream)
+
+
+def only_describes(beam_options: Mapping[str, Any]) -> bool:
+    """Whether Beam writes the job's description and starts nothing, as in a template's launcher."""
+    return bool(beam_options.get("template_location") or beam_options.get("dry_run"))
 
 
 def check_job(spec: JobSpec, beam_options: Mapping[str, Any]) -> None:
@@ -102,12 +124,23 @@ def check_job(spec: JobSpec, beam_options: Mapping[str, Any]) -> None:
         raise ConfigurationError(
             f"endpoint: on a worker, {url} is the worker. Give an address that it can reach."
         )
+    if (
+        spec.endpoint
+        and not spec.api_key_secret
+        and (key := next(filter(os.environ.get, _KEY_VARIABLES), None))
+    ):
+        progress.warn(
+            f"{key} is set on this machine, and does not reach the workers. If the endpoint needs a key, "
+            "put it in Secret Manager and give api_key_secret."
+        )
     for name in _TOKEN_VARIABLES.intersection(spec.env_vars or ()):
         raise ConfigurationError(
             f"env_vars: {name} would be stored in the job, for any viewer to read. Use hf_token_secret."
         )
     if spec.is_stream and spec.flex_start:
         raise ConfigurationError("flex_start is for batch jobs. Leave it out, or use a reservation.")
+    if beam_options.get("update") and not beam_options.get("job_name"):
+        raise ConfigurationError("update replaces a running job. Give that job's name in job_name.")
     worker_options(spec, spec, None, beam_options)
 
 
@@ -133,14 +166,15 @@ def new_job_name() -> str:
     return f"beam-llm-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
-def _check_image(spec: JobSpec, beam_options: Mapping[str, Any]) -> None:
-    enough = _IMAGE_OPTIONS + (_PACKAGE_OPTIONS if spec.endpoint else ())
-    if not any(map(beam_options.get, enough)):
-        lacks, other = ("this package", ", or its wheel in extra_packages") if spec.endpoint else ("vLLM", "")
-        raise ConfigurationError(
-            f"Dataflow's own worker image lacks {lacks}. Build the Dockerfile's target `worker` "
-            f"(see docs/dataflow.md), and name it in Beam's option sdk_container_image{other}."
-        )
+def missing_image(spec: JobSpec, beam_options: Mapping[str, Any]) -> str | None:
+    """What to say if the workers would lack the software that the job needs."""
+    if image_in(beam_options) or (spec.endpoint and any(map(beam_options.get, PACKAGE_OPTIONS))):
+        return None
+    lacks, other = ("this package", ", or its wheel in extra_packages") if spec.endpoint else ("vLLM", "")
+    return (
+        f"Dataflow's own worker image lacks {lacks}. Build the Dockerfile's target `worker` "
+        f"(see docs/dataflow.md), and name it in Beam's option sdk_container_image{other}."
+    )
 
 
 def _reachable_model(spec: JobSpec) -> ResolvedModel:

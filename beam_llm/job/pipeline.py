@@ -18,6 +18,7 @@ from beam_llm.inference.workload import EncodedBlock, Workload
 from beam_llm.job.commit import CommitContext, finish, finish_committed
 from beam_llm.job.tally import Tally
 from beam_llm.job.validate import SinkValidator
+from beam_llm.job.worker_version import CheckWorkerVersion
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,11 @@ class BatchJob:
         validator = SinkValidator(context.sink, context.write, workload)
 
         # The source gives Arrow blocks. Each row gets an id, and a request from each task.
-        encoded = (
-            pipeline
-            | "Read" >> self.source.read(self.limit, parallel=self.threads != 1)
-            | "Encode"
-            >> beam.ParDo(_Encode(validator, context.monitor)).with_outputs("tallies", main="blocks")
-        )
+        blocks = pipeline | "Read" >> self.source.read(self.limit, parallel=self.threads != 1)
+        if self.threads is None:
+            blocks |= CheckWorkerVersion()
+        encode = beam.ParDo(_Encode(validator, context.monitor)).with_outputs("tallies", main="blocks")
+        encoded = blocks | "Encode" >> encode
         answered = (
             encoded.blocks
             # Rows move once, to a range of the prefix order. Replies from the checkpoint join them there.

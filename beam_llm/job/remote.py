@@ -16,7 +16,9 @@ from beam_llm.core.beam_internals import forget_metrics
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.paths import cache_home
 from beam_llm.core.progress import METRICS_NAMESPACE, Progress
+from beam_llm.job.commit import finish_committed
 from beam_llm.job.handle import InferenceRun
+from beam_llm.job.pipeline import BatchJob
 from beam_llm.job.spec import JobSpec
 from beam_llm.job.submit import Submission
 
@@ -31,7 +33,14 @@ def launch_on_beam(spec: JobSpec, beam_options: Mapping[str, Any]) -> InferenceR
     report_path = f"{shared}/beam-llm-reports/{uuid.uuid4().hex}.json"
     submission = Submission.prepare(spec, {**beam_options, "runner": spec.runner}, report_path)
     job_id = beam_options.get("job_name") or f"beam-llm-{uuid.uuid4().hex[:12]}"
+    if is_committed(submission):
+        return CommittedRun(submission, job_id)
     return BeamRun(submission.submit(), job_id, submission.config, report_path)
+
+
+def is_committed(submission: Submission) -> bool:
+    """Whether an earlier launch made this run's commit."""
+    return isinstance(submission.job, BatchJob) and submission.job.commit.is_committed
 
 
 def progress_of(counters: Counter[str]) -> Progress:
@@ -39,6 +48,30 @@ def progress_of(counters: Counter[str]) -> Progress:
     counts = Counter(counters)
     counts["rows_answered"] = counts.pop("rows", 0)
     return Progress(counts=counts)
+
+
+class CommittedRun(InferenceRun):
+    """A run that had already committed. Making one cleans up and reports, and starts no job."""
+
+    def __init__(self, submission: Submission, job_id: str) -> None:
+        self.job_id = job_id
+        self.url = None
+        self.config = submission.config
+        finish_committed(submission.job.commit)
+        self._report = json.loads(storage.read(submission.job.commit.report_paths[0]))
+
+    @property
+    def status(self) -> str:
+        return "DONE"
+
+    def cancel(self) -> None:
+        pass
+
+    def progress(self) -> Progress:
+        return Progress()
+
+    def report(self) -> dict[str, Any]:
+        return {**self._report, "job_id": self.job_id}
 
 
 class BeamRun(InferenceRun):

@@ -22,6 +22,7 @@ from beam_llm.inference.stream import AnswerStream
 from beam_llm.inference.workload import Workload
 from beam_llm.job.spec import JobSpec
 from beam_llm.job.validate import SinkValidator
+from beam_llm.job.worker_version import CheckWorkerVersion
 from beam_llm.schemas import table_schema
 
 # FnApiRunner cannot stream, and DirectRunner would first try to download Prism.
@@ -38,13 +39,16 @@ class StreamJob:
     workload: Workload
     sink: StreamSink
     write: Write
+    is_local: bool
 
     def build(self, pipeline: beam.Pipeline) -> None:
         close_with_pipeline(pipeline, self.workload.tasks[0].engine)
         validator = SinkValidator(self.sink, self.write, self.workload)
+        messages = pipeline | "Read" >> self.source.read()
+        if not self.is_local:
+            messages |= CheckWorkerVersion()
         refusals = (
-            pipeline
-            | "Read" >> self.source.read()
+            messages
             | "Parse" >> beam.Map(_parse, self.columns)
             | "Answer" >> AnswerStream(self.workload)
             | "Fit" >> beam.Map(_validate, self.columns, validator)
@@ -66,7 +70,8 @@ def prepare_stream(spec: JobSpec, beam_options: Mapping[str, Any]) -> StreamJob:
     _refuse_unused(spec)
     source = PubSubSource(spec.input_source)
     sink = open_stream_sink(spec.output_table, Cloud.of(beam_options), spec.window_secs)
-    if beam_options["runner"] == LOCAL_RUNNER and not spec.endpoint:
+    is_local = beam_options["runner"] == LOCAL_RUNNER
+    if is_local and not spec.endpoint:
         find_vllm(spec.vllm_executable)
     workload = Workload.of(spec, bounded=False, typed=True)
     columns = _columns(spec, workload)
@@ -76,7 +81,7 @@ def prepare_stream(spec: JobSpec, beam_options: Mapping[str, Any]) -> StreamJob:
     attempt = uuid.uuid4().hex
     write = Write(workload.output_schema(columns.schema), "append", attempt, attempt, spec.partition_by)
     sink.prepare(write)
-    return StreamJob(source, columns, workload, sink, write)
+    return StreamJob(source, columns, workload, sink, write, is_local)
 
 
 def _refuse_unused(spec: JobSpec) -> None:

@@ -6,11 +6,13 @@ from typing import Any
 
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
+from beam_llm.dataflow import checks
 from beam_llm.dataflow.service import Service
-from beam_llm.dataflow.templates import launch_request, read_template
-from beam_llm.job.dataflow import check_job, new_folder, new_job_name, write_to_folder
+from beam_llm.dataflow.templates import default_options, launch_request, read_template
+from beam_llm.job.dataflow import check_job, derive_options, new_folder, new_job_name, write_to_folder
 from beam_llm.job.dataflow_run import FOLDER_OPTION, DataflowRun
 from beam_llm.job.handle import InferenceRun
+from beam_llm.job.preflight import project_of
 from beam_llm.job.spec import LAUNCH_OPTIONS, JobSpec
 
 
@@ -31,7 +33,13 @@ def launch_template(path: str, spec: JobSpec, beam_options: Mapping[str, Any]) -
             "than this package, build it again."
         )
 
-    folder = new_folder(beam_options.get("temp_location") or template.default_environment.temp_location)
+    beam_options = {**default_options(template), **beam_options}
+    folder = new_folder(beam_options.get("temp_location"))
+    if beam_options.get("update"):
+        service.check_update(beam_options["job_name"])
+    # The launcher repeats these, but its account may see less, and it takes minutes to start.
+    derived, _ = derive_options(spec, None, beam_options)
+    checks.enforce(project_of(spec, beam_options | derived, template.image), checks.FOR_LAUNCH)
     for name, value in options.items():
         if name.endswith("_file") and storage.is_local(value):
             options[name] = f"{folder}/{name}"

@@ -58,9 +58,12 @@ class Dataflow:
         if call in ("create", "launch"):
             return self._start(call, body)
         if call == "list":
-            return 200, {
-                "jobs": [{"id": "another", "name": "another"}, {"id": JOB_ID, "name": self.job.name}]
-            }
+            own = (
+                {"id": JOB_ID, "name": self.job.name, "currentState": f"JOB_STATE_{self.states[0]}"}
+                if self.job
+                else None
+            )
+            return 200, {"jobs": [{"id": "another", "name": "another"}, *([own] if own else [])]}
         if self.job is None:
             return 404, "no such job"
         if call == "get":
@@ -76,6 +79,8 @@ class Dataflow:
         return 200, {"metrics": self.metrics} if call == "metrics" else self._page_of_messages(query)
 
     def _start(self, call, body):
+        if json.loads(body).get("replaceJobId") or json.loads(body).get("launchParameter", {}).get("update"):
+            self.job = None
         if self.job and call == "create":  # Beam tells by the request's id that it is not its own job.
             return 200, {"id": JOB_ID, "name": self.job.name, "clientRequestId": self.job.client_request_id}
         if self.job:

@@ -11,11 +11,12 @@ from google.cloud import dataflow_v1beta3 as api
 from beam_llm import run_inference
 from beam_llm.core import storage
 from beam_llm.dataflow import service
+from tests.dataflow.project import REGISTRY, Project
 from tests.dataflow.server import REGION, Dataflow
 from tests.models.folders import write_model
 from tests.support.google import BUCKET, PROJECT
 
-IMAGE = "images.example/beam-llm/worker:1"
+IMAGE = f"{REGISTRY}/{PROJECT}/beam-llm/worker:1"
 
 
 @dataclass
@@ -57,7 +58,15 @@ def shared_inputs(gcs_emulator, tmp_path_factory):
 
 
 @pytest.fixture
-def cloud(shared_inputs, gcs, tmp_path, monkeypatch):
+def project(monkeypatch):
+    with Project() as server:
+        monkeypatch.setenv("BEAM_LLM_TEST_GOOGLE_APIS", server.address)
+        yield server
+    assert server.problems == []
+
+
+@pytest.fixture
+def cloud(shared_inputs, gcs, project, tmp_path, monkeypatch):
     monkeypatch.setenv("BEAM_LLM_HOME", str(tmp_path / "home"))
     beam = {
         "project": PROJECT,

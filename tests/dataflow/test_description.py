@@ -29,8 +29,8 @@ SHAPES = {
     "t4": ({"concurrency": 3, "tensor_parallel_size": 2}, "n1-standard-16", 3, "nvidia-tesla-t4;count:2", 16),
     "a100": ({"num_gpus": 8, "tensor_parallel_size": 4}, "a2-highgpu-4g", 2, "nvidia-tesla-a100;count:4", 16),
     "a100-80gb": ({}, "a2-ultragpu-1g", 1, "nvidia-a100-80gb;count:1", 16),
-    "h100": ({"num_gpus": 16, "tensor_parallel_size": 2}, "a3-highgpu-8g", 2, "nvidia-h100-80gb;count:8", 64),
-    "h100-mega": ({"concurrency": 8}, "a3-megagpu-8g", 1, "nvidia-h100-mega-80gb;count:8", 128),
+    "h100": ({"num_gpus": 16, "tensor_parallel_size": 2}, "a3-highgpu-8g", 2, "nvidia-h100-80gb;count:8", 1),
+    "h100-mega": ({"concurrency": 8}, "a3-megagpu-8g", 1, "nvidia-h100-mega-80gb;count:8", 1),
     "rtx-pro-6000": ({"num_gpus": 2}, "g4-standard-48", 2, "nvidia-rtx-pro-6000;count:1", 16),
 }
 
@@ -100,8 +100,10 @@ def test_each_gpu_gets_its_machines_and_no_secret(gpu_type, cloud, vault, gated,
     assert job.environment.service_options == [
         f"worker_accelerator=type:{accelerator};install-nvidia-driver:latest"
     ]
-    assert {"no_use_multiple_sdk_containers", "use_runner_v2"} <= set(job.environment.experiments)
-    assert "use_multiple_sdk_containers" not in job.environment.experiments
+    several = {"use_multiple_sdk_containers", "use_sibling_sdk_workers"}
+    chosen = {each for each in job.environment.experiments if "sdk" in each}
+    assert chosen == (several if threads == 1 else {"no_use_multiple_sdk_containers"})
+    assert "use_runner_v2" in job.environment.experiments
 
     written = {path.rpartition("/")[2]: unpacked(data) for path, data in cloud.written().items()}
     assert b"HubCommit" in written["pipeline.pb"] and SECRET.encode() in written["pipeline.pb"]
@@ -150,6 +152,7 @@ def test_explicit_beam_options_win_and_lists_are_joined(cloud):
         ({}, {"sdk_container_image": None}, "lacks vLLM.*sdk_container_image"),
         ({}, {"project": None, "region": None}, "needs project and region"),
         ({}, {"temp_location": "/tmp/beam"}, "temp_location, as in gs://"),
+        ({}, {"update": True}, "Give that job's name in job_name"),
         ({}, {"job_name": "My Job"}, "Invalid job_name"),
     ],
 )

@@ -11,8 +11,11 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
+import beam_llm
+from beam_llm.dataflow.checks.image import own_versions
 from beam_llm.dataflow.guard import ALLOW_VARIABLE, IMAGE_VARIABLE
 from beam_llm.engine import install
+from tests.support import discovery
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
@@ -39,6 +42,20 @@ def test_both_images_take_the_lock_and_only_the_worker_has_gpu_software():
     assert all("--constraints requirements.lock" in STAGES[name] for name in ("launcher", "worker"))
     assert ("--extra gpu" in STAGES["worker"], "--extra gpu" in STAGES["launcher"]) == (True, False)
     assert all(f"{variable}=" in STAGES["launcher"] for variable in (ALLOW_VARIABLE, IMAGE_VARIABLE))
+
+
+def test_the_worker_has_its_kernels_and_the_labels_that_a_launch_reads():
+    assert "flashinfer-python" in LOCK and "-m flashinfer download-kernels" in STAGES["worker"]
+    labels = dict(each.split("=") for each in re.search("^LABEL (.*)", STAGES["worker"], re.M)[1].split())
+    assert labels.keys() == own_versions().keys()
+    assert list(labels.values()) == [beam_llm.__version__, "${BEAM_VERSION}", "${PYTHON_VERSION}"]
+    assert all(f"ARG {name}\n" in STAGES["worker"] for name in ("BEAM_VERSION", "PYTHON_VERSION"))
+
+
+def test_cloud_build_takes_the_file_and_no_quota_is_needed_for_its_machine():
+    build = yaml.safe_load((ROOT / "cloudbuild.yaml").read_text())
+    discovery.check_value("cloudbuild", {"$ref": "Build"}, build, "cloudbuild.yaml")
+    assert "machineType" not in build["options"]
 
 
 def test_all_that_is_copied_exists_and_is_sent_to_the_builder():

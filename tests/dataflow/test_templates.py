@@ -10,10 +10,12 @@ from beam_llm.cli.flex import template_main
 from beam_llm.cli.main import main
 from beam_llm.core import storage
 from beam_llm.dataflow.guard import ALLOW_VARIABLE, IMAGE_VARIABLE
+from beam_llm.dataflow.templates import read_template
 from tests.dataflow.server import JOB_ID
 from tests.dataflow.support import IMAGE
+from tests.support import discovery
 
-LAUNCHER = "images.example/beam-llm/launcher-batch:1"
+LAUNCHER = IMAGE.replace("worker:1", "launcher-batch:launcher-1")
 FORMATTER = b"def shout(row, response):\n    return response.text.upper()\n"
 
 
@@ -41,7 +43,11 @@ def launcher(cloud, monkeypatch):
 def test_the_template_is_what_the_service_reads(template, cloud):
     stored = json.loads(storage.read(template))
     assert (stored["image"], stored["sdkInfo"]) == (LAUNCHER, {"language": "PYTHON"})
-    assert stored["defaultEnvironment"] == {"tempLocation": f"{cloud.root}/temp"}
+    assert stored["defaultEnvironment"] == {
+        "tempLocation": f"{cloud.root}/temp",
+        "stagingLocation": f"{cloud.root}/temp/staging",
+    }
+    discovery.check_value("dataflow", {"$ref": "ContainerSpec"}, stored, "the template")
     assert api.ContainerSpec.from_json(json.dumps(stored)).metadata.name == "beam-llm batch inference"
 
 
@@ -83,9 +89,11 @@ def test_options_reach_the_launchers_job_unchanged(template, cloud, dataflow, la
         "WORKER_IP_PRIVATE",
         ["mine"],
     )
-    assert not {"runner", "project", "region", "job_name", "template"} & set(launch.parameters)
+    assert set(launch.parameters) <= {each.name for each in read_template(template).metadata.parameters}
+    assert environment.additional_pipeline_options == ["disk_type=ssd"]
+    assert environment.staging_location == f"{cloud.root}/temp/staging"
 
-    assert launcher(**launch.parameters, dataflow_endpoint=None) == 0
+    assert launcher(**launch.parameters, disk_type="ssd", dataflow_endpoint=None) == 0
     (pool,) = cloud.described().environment.worker_pools
     assert (pool.num_workers, pool.disk_type, pool.worker_harness_container_image) == (2, "ssd", IMAGE)
     dataflow.states = ["QUEUED", "DONE"]
@@ -109,6 +117,38 @@ def test_a_launch_that_is_retried_starts_one_job(faults, template, cloud, datafl
     dataflow.faults["launch"] = list(faults)
     assert cloud.launch(template=template).job_id == JOB_ID
     assert dataflow.calls.count("launch") == len(faults) + 1
+
+
+def test_an_update_needs_a_running_job_and_carries_its_renamed_steps(cloud, dataflow, project):
+    path = f"{cloud.root}/streaming.json"
+    assert main(["template", "build", "streaming", path, "--image", LAUNCHER]) == 0
+    stream = {"template": path, "input_source": "projects/test-project/topics/in"}
+    update = {"job_name": "triage", "update": True, "transform_name_mapping": {"Old": "New"}}
+    with pytest.raises(ConfigurationError, match='no job named "triage" is running'):
+        cloud.launch(update, **stream)
+    cloud.launch({"job_name": "triage"}, **stream)
+
+    project.workers_access["dataflow.jobs.list"] = "NOT_GRANTED"
+    with pytest.raises(ConfigurationError, match=r"--role=roles/dataflow\.viewer"):
+        cloud.launch(update, **stream)
+    project.workers_access.clear()
+    cloud.launch(update, **stream)
+    assert (dataflow.launch.update, dict(dataflow.launch.transform_name_mappings)) == (True, {"Old": "New"})
+    assert dataflow.launch.environment.additional_pipeline_options == []
+
+
+def test_the_project_is_checked_before_a_launcher_is_started(template, cloud, dataflow, project):
+    project.missing.add("launcher-1")
+    project.quotas["NVIDIA_L4_GPUS"] = (0, 0)
+    with pytest.raises(ConfigurationError, match=r"(?s)launcher-1 does not exist.*NVIDIA_L4_GPUS"):
+        cloud.launch(template=template)
+    assert dataflow.calls == []
+
+
+def test_a_caller_who_may_name_an_endpoint_may_not_name_its_secret(launcher, monkeypatch, capsys):
+    monkeypatch.setenv(ALLOW_VARIABLE, "endpoint")
+    assert launcher(endpoint="http://server/v1", api_key_secret="projects/test-project/secrets/key") == 2
+    assert "does not allow api_key_secret" in capsys.readouterr().err
 
 
 def test_a_running_jobs_name_is_refused(template, cloud, dataflow):

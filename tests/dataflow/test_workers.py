@@ -7,19 +7,22 @@ import pytest
 from beam_llm import ConfigurationError
 from beam_llm.dataflow.options import GpuType
 from beam_llm.dataflow.shapes import GPUS
-from beam_llm.dataflow.workers import worker_options
+from beam_llm.job.dataflow import derive_options
 from beam_llm.job.spec import JobSpec
 from beam_llm.models.base import ModelFile, ModelStore, ResolvedModel
 
 JOB = {"input_source": "gs://b/in.csv", "model_name": "m", "output_table": "gs://b/out.csv"}
+EIGHT = {"gpu_type": "h100", "num_gpus": 8}
+STREAM = {"input_source": "projects/test-project/topics/in", "output_table": "delta:gs://b/out"}
+ONE_PROCESS = "no_use_multiple_sdk_containers"
 OWN = "worker_accelerator=type:nvidia-tesla-a100;count:2;install-nvidia-driver"
 
 
 def derive(beam=None, gigabytes=1, config=None, **options):
-    spec = JobSpec.parse(**JOB, runner="DataflowRunner", **options)
+    spec = JobSpec.parse(**JOB | options, runner="DataflowRunner")
     weights = ModelFile("model.safetensors", int(gigabytes * 1e9), "")
     model = ResolvedModel("m", "m", config or {}, None, ModelStore(), (weights,))
-    derived, fleet = worker_options(spec, spec, None if spec.endpoint else model, beam or {})
+    derived, fleet = derive_options(spec, None if spec.endpoint else model, beam or {})
     return derived | fleet
 
 
@@ -89,13 +92,37 @@ def test_an_impossible_shape_names_the_nearest_valid_one(arguments, message):
         ),
         (
             {"beam": {"experiments": ["use_multiple_sdk_containers"]}},
-            {"experiments": ["use_multiple_sdk_containers"]},
+            {"experiments": ["use_multiple_sdk_containers", "use_sibling_sdk_workers"]},
         ),
+        ({"limit": 10, "num_gpus": 64}, {"num_workers": 1, "max_num_workers": 1, "num_gpus": 1}),
+        ({"limit": 10, "num_gpus": 64, "gpu_type": "h100"}, {"num_workers": 1, "num_gpus": 8}),
+        ({"limit": 10, "num_gpus": 4, "beam": {"dataflow_service_options": [OWN]}}, {"num_workers": 1}),
+        ({"limit": 25_000, "num_gpus": 64}, {"num_workers": 3}),
+        ({"limit": 10**7, "num_gpus": 64}, {"num_workers": 64}),
+        ({"limit": 10, "beam": {"num_workers": 4}}, {"num_workers": 4}),
     ],
 )
 def test_machines_follow_the_model_and_the_users_own_options(arguments, expected):
     derived = derive(**arguments)
     assert {name: derived[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "experiment", "threads"),
+    [
+        ({}, ONE_PROCESS, 16),
+        (EIGHT, "use_sibling_sdk_workers", 1),
+        (EIGHT | {"tensor_parallel_size": 8}, ONE_PROCESS, 16),
+        (EIGHT | {"beam": {"experiments": [ONE_PROCESS]}}, ONE_PROCESS, 128),
+        (STREAM, ONE_PROCESS, 512),
+        (STREAM | {"max_in_flight": 100}, ONE_PROCESS, 100),
+        (STREAM | EIGHT | {"max_in_flight": 100}, ONE_PROCESS, 800),
+        (STREAM | EIGHT, ONE_PROCESS, 2048),
+    ],
+)
+def test_processes_and_threads_are_enough_to_fill_the_engines(arguments, experiment, threads):
+    derived = derive(**arguments)
+    assert (derived["experiments"], derived["number_of_worker_harness_threads"]) == ([experiment], threads)
 
 
 def test_flex_start_has_the_small_h100_machines():

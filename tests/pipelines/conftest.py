@@ -1,3 +1,3 @@
-from tests.dataflow.support import cloud, dataflow, shared_inputs
+from tests.dataflow.support import cloud, dataflow, project, shared_inputs
 
-__all__ = ["cloud", "dataflow", "shared_inputs"]
+__all__ = ["cloud", "dataflow", "project", "shared_inputs"]

@@ -34,6 +34,25 @@ def _loopback_channels(module):
     module.create_channel = create_channel
 
 
+def _loopback_sessions(module):
+    """A request for any other host goes to the stand-in that a test names, or nowhere."""
+    get_adapter = module.AuthorizedSession.get_adapter
+
+    class ToLoopback(module.requests.adapters.HTTPAdapter):
+        def send(self, request, **more):
+            _, _, host, path = request.url.split("/", 3)
+            request = request.copy()
+            request.url = f"http://{os.environ.get('BEAM_LLM_TEST_GOOGLE_APIS', NOWHERE)}/{path}"
+            request.headers["Host"] = host
+            return super().send(request, **more)
+
+    def pinned_adapter(self, url):
+        is_loopback = url.split("/")[2].partition(":")[0] in ("127.0.0.1", "localhost")
+        return get_adapter(self, url) if is_loopback else ToLoopback()
+
+    module.AuthorizedSession.get_adapter = pinned_adapter
+
+
 def _emulated_bigquery(module):
     url = os.environ["BIGQUERY_EMULATOR_HOST"] + "/bigquery/v2/"
     module.BigqueryV2.BASE_URL = module.BigqueryV2.MTLS_BASE_URL = url
@@ -61,6 +80,7 @@ def _quick_polling(module):
 PATCHES = {
     "google.auth": _anonymous_credentials,
     "google.auth._default": _anonymous_credentials,
+    "google.auth.transport.requests": _loopback_sessions,
     "google.api_core.grpc_helpers": _loopback_channels,
     "apache_beam.io.gcp.internal.clients.bigquery.bigquery_v2_client": _emulated_bigquery,
     "apache_beam.io.gcp.gce_metadata_util": _no_metadata,

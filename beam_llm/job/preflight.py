@@ -1,0 +1,32 @@
+"""What the checks of a cloud project need to know of a job."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from beam_llm.connectors.bigquery import is_bigquery
+from beam_llm.dataflow.checks.project import Project
+from beam_llm.dataflow.service import Service
+from beam_llm.job.spec import JobSpec
+
+_BUCKET = re.compile(r"(?:delta:)?gs://([^/]+)")
+
+
+def project_of(spec: JobSpec, beam_options: Mapping[str, Any], launcher_image: str | None = None) -> Project:
+    """`beam_options` include the derived ones."""
+    service = Service.of(beam_options)
+    written = [spec.output_table, spec.checkpoint_path, spec.report]
+    written += map(beam_options.get, ("temp_location", "staging_location"))
+    buckets = [found[1] for place in written if (found := _BUCKET.match(place or ""))]
+    return Project(
+        service,
+        service.sign_in(),
+        {**beam_options, "streaming": spec.is_stream},
+        buckets=list(dict.fromkeys(buckets)),
+        secrets=[secret for secret in (spec.hf_token_secret, spec.api_key_secret) if secret],
+        reads_bigquery=bool(spec.input_query) or is_bigquery(os.fspath(spec.input_source)),
+        writes_bigquery=is_bigquery(spec.output_table),
+        needs_internet=not (spec.endpoint or spec.model_name.startswith("gs://")),
+        launcher_image=launcher_image,
+    )
