@@ -75,7 +75,8 @@ class _Encode(beam.DoFn):
         progress.count(counts)
         block, workload = self._validator.validate_input(block), self._validator.workload
         self._tally.add_input(block, workload)
-        yield workload.encode(block)
+        if block:  # One with no rows only tells what its reader skipped.
+            yield workload.encode(block)
 
     def finish_bundle(self) -> Iterator[Any]:
         yield TaggedOutput("tallies", GlobalWindows.windowed_value(self._tally))
