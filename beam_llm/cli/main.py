@@ -143,9 +143,11 @@ def _run(parsed: argparse.Namespace) -> int:
             console.print(f"The job goes on. To stop it: beam-llm cancel {run.job_id}")
             return _INTERRUPTED
         # No other process could find a job on another runner again.
-        console.print("Stopping." if spec.is_stream else "Stopping. Run the same command again to resume.")
+        console.print("Stopping.")
         run.cancel()
-        if run.status != "DONE":
+        if run.status != "DONE":  # A job that was committing finishes, and a rerun would append again.
+            if not spec.is_stream:
+                console.print("Run the same command again to resume.")
             return _INTERRUPTED
     return _conclude(run)
 
