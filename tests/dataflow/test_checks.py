@@ -215,6 +215,12 @@ def test_a_look_up_that_is_denied_only_warns(cloud, dataflow, project, doctor, c
     assert "$ gcloud services enable policytroubleshooter.googleapis.com --project=1234" in printed
 
 
+def test_a_reply_that_makes_no_sense_only_warns(cloud, project, doctor):
+    project.image = []
+    status, printed = doctor()
+    assert (status, "note  image          not checked: AttributeError" in printed) == (0, True)
+
+
 def test_what_may_be_no_fault_only_warns(cloud, dataflow, project, caplog, monkeypatch):
     project.quotas["NVIDIA_L4_GPUS"] = (1, 1)
     project.workers_access["storage.objects.delete"] = "NOT_GRANTED"

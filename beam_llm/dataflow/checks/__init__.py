@@ -34,7 +34,7 @@ def examine(project: Project, checks: Mapping[str, Check]) -> list[Finding]:
         found: list[Finding] = []
         try:
             found.extend(checks[subject](project))
-        except (GoogleAPICallError, GoogleAuthError, requests.RequestException) as error:
+        except Exception as error:  # Not even a reply of an unforeseen shape may stop a launch.
             found.append(project.unchecked(subject, error))
         return found
 

@@ -54,7 +54,7 @@ def worker_image(project: Project) -> Iterator[Finding]:
     elif project.launcher_image:
         yield Finding("image", image)
     else:
-        yield _versions(project, image, config.get("config", {}).get("Labels") or {})
+        yield _versions(project, image, (config.get("config") or {}).get("Labels") or {})
 
 
 def _config(project: Project, parts: re.Match[str]) -> Any:

@@ -88,7 +88,7 @@ class Project:
         if isinstance(error, RefreshError | exceptions.Unauthorized):
             found = "your credentials are refused, or have expired"
             return Finding("Google Cloud", found, "gcloud auth application-default login", True, False)
-        cause, cure = str(error), None
+        cause, cure = f"{type(error).__name__}: {error}", None
         if isinstance(error, exceptions.GoogleAPICallError):
             cause = f"{error.code:d} {error.message.partition(': ')[2]}"  # It begins with the request.
             for detail in error.details:
