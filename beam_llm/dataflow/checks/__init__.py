@@ -3,10 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-import requests
-from google.api_core.exceptions import GoogleAPICallError
-from google.auth.exceptions import GoogleAuthError
-
 from beam_llm.core import progress
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.findings import Finding
