@@ -112,10 +112,15 @@ def original_error(error: BaseException) -> BaseException:
     return ours or error
 
 
+class _QuietFileHandler(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The default prints a traceback for each record that a full disk refuses."""
+
+
 @contextmanager
 def _logging_to(path: Path) -> Iterator[None]:
     """While the root logger has a handler, Beam adds none that would print to the caller's terminal."""
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _QuietFileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     logging.root.addHandler(handler)
     try:

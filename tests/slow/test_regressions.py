@@ -83,6 +83,7 @@ def test_a_job_that_can_write_no_file_ends_and_names_its_home(append, home):
 
     assert status == 1
     assert f"cannot write in {home}" in errors
+    assert "Traceback" not in errors
 
 
 def test_a_job_stops_sending_while_its_checkpoint_cannot_be_written(server, tmp_path):
