@@ -5,7 +5,9 @@ Python's calls are seen by an audit hook. delta-rs has its own client, which get
 
 import errno
 import http.client
+import itertools
 import json
+import logging
 import multiprocessing
 import os
 import signal
@@ -15,15 +17,29 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import beam_llm
+from beam_llm.batching import ranges
+from beam_llm.inference import checkpoint_writer
+
+REPLIES_A_FLUSH = 4
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["beam_llm.job.prepare", "beam_llm.tasks.generate", "deltalake", __name__])
+_PRELOADED = (
+    "beam_llm.",
+    "apache_beam.",
+    "google.cloud.",
+    "deltalake",
+    "pandas",
+    "pyarrow",
+    "uvloop",
+    __name__,
+)
 _FILE_EVENTS = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "shutil.rmtree")
 _METHODS = (b"GET ", b"POST ", b"PUT ", b"PATCH ", b"DELETE ", b"HEAD ")
 
 
 def run_with_fault(options, folders, point=None, how="kill"):
     """Whether the caller saw the job succeed, and how many storage calls it made."""
+    _FORKS.set_forkserver_preload([name for name in sys.modules if name.startswith(_PRELOADED)])
     calls = _FORKS.Value("i", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), _Proxy) as proxy:
         key = json.loads(os.environ["GOOGLE_SERVICE_ACCOUNT_KEY"])
@@ -70,12 +86,27 @@ def _job(options, environment, folders, calls, point, how):
         if is_storage_call(event, arguments) and _is_stopped(calls, point, how, os.getpid()):
             raise OSError(errno.EIO, "injected")
 
+    logging.disable()
+    _scale_down()
     sys.addaudithook(audit)
     try:
         beam_llm.run_inference(**options)
     except Exception:
         os._exit(1)
     os._exit(0)
+
+
+def _scale_down():
+    """Gives a job of a few rows what a large one has: several ranges and parts, flushes, and a merge."""
+    ranges.RANGE_ROWS, checkpoint_writer.FILES_A_MERGE = 6, 3
+    add, replies = checkpoint_writer.CheckpointWriter.add, itertools.count(1)
+
+    def add_and_flush(writer, *reply):  # By count and not by the clock, so that every run makes these calls.
+        add(writer, *reply)
+        if next(replies) % REPLIES_A_FLUSH == 0:
+            writer._flush()
+
+    checkpoint_writer.CheckpointWriter.add = add_and_flush
 
 
 class _Proxy(BaseHTTPRequestHandler):

@@ -15,13 +15,14 @@ import pytest
 
 import beam_llm
 from beam_llm.core import storage
-from tests.chaos.faults import run_with_fault
+from tests.chaos.faults import REPLIES_A_FLUSH, run_with_fault
 from tests.support.engines import wait_until
 from tests.support.jobs import read_delta, read_jsonl, run_job, write_jsonl
 from tests.support.stand_in import MODEL, answer_to
 
 PART = os.environ.get("CHAOS_PART")
-OLD, CRASHED, NEW = ["old"], ["a", "b", "b"], ["b", "new"]
+OLD, CRASHED, NEW = ["old"], [*"abcdefghijk", "b"], ["b", "new"]
+IN_FLIGHT = 2
 OUTPUTS = {
     "file": "{here}/out.jsonl",
     "shards": "{here}/out-*.jsonl",
@@ -36,24 +37,33 @@ OUTPUTS = {
 class Scene:
     """An output with an old row, and a job that is about to write to it."""
 
-    def __init__(self, kind, operation, server, tmp_path, gcs, bigquery):
+    def __init__(self, kind, operation, server, tmp_path, gcs, bigquery, like=None):
         name = f"t{uuid.uuid4().hex[:8]}"
         (here := tmp_path / name).mkdir()
         self._server, self._input, self._table = server, here / "in.jsonl", (bigquery, name)
         self.output = (OUTPUTS[kind] or bigquery.location(name)).format(here=here, bucket=f"{gcs}/{name}")
         cloud = {"temp_location": f"{gcs}/{name}-temp"} if "bucket" in kind or kind == "bigquery" else {}
         self.options = {"input_source": self._input, "output_table": self.output, "model_name": MODEL}
-        self.options |= {"endpoint": server.url, "table_operation": operation}
-        self.options["pipeline_options"] = {"direct_num_workers": 1, **cloud}
-        self.run(OLD)
+        self.options |= {"endpoint": server.url, "table_operation": operation, "max_in_flight": IN_FLIGHT}
+        self.options["pipeline_options"] = {"direct_num_workers": 2, **cloud}
+        self._folder = f"{gcs}/{name}" if "bucket" in kind else str(here)
+        if like is None:
+            self.run(OLD)
+        elif bigquery:
+            bigquery.client.copy_table(bigquery.table_id(like._table[1]), bigquery.table_id(name)).result()
+        else:
+            for file in storage.files_under(like._folder):
+                storage.write(self._folder + file.path.removeprefix(like._folder), storage.read(file.path))
         write_jsonl(self._input, CRASHED)
+        server.requests.clear()
 
     def run(self, prompts=None):
         """The prompts that it paid for."""
         if prompts:
             write_jsonl(self._input, prompts)
         self._server.requests.clear()
-        run_job(**self.options)
+        one_worker = self.options["pipeline_options"] | {"direct_num_workers": 1}
+        run_job(**self.options | {"pipeline_options": one_worker})
         return self._server.prompts
 
     def prompts(self):
@@ -63,7 +73,7 @@ class Scene:
             rows = [
                 json.loads(line)
                 for file in storage.match(self.output)
-                for line in storage.open(file.path).read().splitlines()
+                for line in storage.read(file.path).splitlines()
             ]
         else:
             rows = self._table[0].rows(self._table[1])
@@ -78,32 +88,40 @@ def test_every_row_is_there_once_after_a_crash(kind, operation, server, tmp_path
     bigquery = request.getfixturevalue("bigquery") if kind == "bigquery" else None
     folders, kept = (str(tmp_path), f"{home}/checkpoints"), OLD if operation == "append" else []
 
+    first = Scene(kind, operation, server, tmp_path, gcs, bigquery)
+
     def scene():
-        return Scene(kind, operation, server, tmp_path, gcs, bigquery)
+        return Scene(kind, operation, server, tmp_path, gcs, bigquery, like=first)
 
     succeeded, calls = run_with_fault(scene().options, folders)
     assert succeeded and calls > 10
-    cases = list(itertools.product(range(1, calls + 1), ["kill", "error"], ["same", "new"]))
+    points = list(itertools.product(range(1, calls + 1), ["kill", "error"]))
+    chance = random.Random(f"{kind} {operation}")
     if PART:
         index, parts = map(int, PART.split("/"))
-        cases = cases[index - 1 :: parts]
+        points = chance.sample(points, len(points))[index - 1 :: parts]
     else:  # The commit and the clean-up come last.
-        cases = random.Random(f"{kind} {operation}").sample(cases[len(cases) // 2 :], 1 if bigquery else 2)
-    print(f"{kind}, {operation}: {calls} storage calls, {len(cases)} cases")
+        points = chance.sample(points[len(points) // 2 :], 1)
+    done, most_paid_twice = sorted(kept + CRASHED), 0
 
-    for case in cases:
-        point, how, following = case
-        succeeded, _ = run_with_fault((crashed := scene()).options, folders, point, how)
-        done = sorted(kept + CRASHED)
+    def crash(point):
+        succeeded, _ = run_with_fault((crashed := scene()).options, folders, *point)
         had_committed = crashed.prompts() == done
-        assert had_committed or not succeeded, case
-        if following == "new":
-            crashed.run(NEW)
-            assert crashed.prompts() == sorted((done if had_committed and kept else kept) + NEW), case
-        elif not succeeded:
-            paid = crashed.run()
-            assert crashed.prompts() == done, case
-            assert not (had_committed and paid), case
+        assert had_committed or not succeeded, point
+        return crashed, succeeded, had_committed
+
+    for point in points:
+        crashed, succeeded, had_committed = crash(point)
+        if not succeeded:
+            sent, paid = set(server.prompts), crashed.run()
+            assert crashed.prompts() == done, point
+            assert not (had_committed and paid), point
+            most_paid_twice = max(most_paid_twice, len(sent.intersection(paid)))
+            assert most_paid_twice <= IN_FLIGHT + REPLIES_A_FLUSH, point
+            crashed, _, had_committed = crash(point)
+        crashed.run(NEW)
+        assert crashed.prompts() == sorted((done if had_committed and kept else kept) + NEW), point
+    print(f"\n{kind}, {operation}: {len(points)} of {2 * calls} points, at most {most_paid_twice} paid twice")
 
 
 @pytest.mark.parametrize("seed", range(10) if PART else [0])
