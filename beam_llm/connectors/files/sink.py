@@ -174,7 +174,7 @@ class FileSink(Sink):
         if not parts or self._writer is ParquetWriter:
             with _writing(path, self._writer, write.schema, self._zipped, frame) as writer:
                 for file in filter(None, [earlier, *parts]):
-                    cast(ParquetWriter, writer).copy(file.path)
+                    cast(ParquetWriter, writer).copy(file)
             return cast(File, storage.stat(path))
 
         def piece(name: str, text: bytes) -> list[str]:

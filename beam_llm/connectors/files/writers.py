@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_llm.connectors.files.formats import is_gzip
-from beam_llm.connectors.files.parquet import batch_rows, inspect
+from beam_llm.connectors.files.parquet import count_rows, inspect, read_batches
 from beam_llm.core import storage
 from beam_llm.core.arrow import dump_json, dump_objects, fit_arrow, json_ready, maps_as_objects
 from beam_llm.core.block import Block
@@ -201,12 +201,10 @@ class ParquetWriter(Writer):
     def write(self, block: Block) -> None:
         self._add(block.to_arrow(self._schema))
 
-    def copy(self, path: str) -> None:
+    def copy(self, file: File) -> None:
         """Adds the rows of a file that this class wrote, or that passed `check_append`."""
-        with storage.open(path, read_ahead=4 << 20) as stream:
-            parquet = pq.ParquetFile(stream, pre_buffer=False)
-            for batch in parquet.iter_batches(batch_rows(parquet), use_threads=False):
-                self._add(batch.select(self._schema.names).cast(self._schema))
+        for batch in read_batches(file.path, inspect(file)[1]):
+            self._add(batch.select(self._schema.names).cast(self._schema))
 
     def close(self) -> None:
         self._flush()
@@ -229,7 +227,7 @@ class ParquetWriter(Writer):
 
     @classmethod
     def has_rows(cls, file: File) -> bool:
-        return file.size > 0 and inspect(file)[1].num_rows > 0
+        return file.size > 0 and count_rows(inspect(file)[1]) > 0
 
     @classmethod
     def check_append(cls, file: File, schema: pa.Schema) -> None:
