@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-real test-rest test-wheel chaos lint bench peers install engine
+.PHONY: demo test test-slow test-real test-rest test-wheel chaos lint bench peers install model engine
 
 demo: engine
 	$(BIN)/beam-llm run --input examples/data/questions.jsonl --output out/answers.jsonl --model $(MODEL) \
@@ -13,13 +13,16 @@ demo: engine
 test: install
 	$(MAKE) --jobs=2 --output-sync --no-print-directory test-real test-rest
 
-# Tests reach loopback only, so their model is downloaded first.
-test-real: engine
-	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.txt' --include model.safetensors
+test-real: model
 	$(BIN)/pytest -q tests/real tests/release
 
 test-rest: lint test-wheel
-	$(BIN)/pytest -q --ignore tests/real --ignore tests/release
+	$(BIN)/pytest -q --ignore tests/real --ignore tests/release --ignore tests/slow
+
+# Needs micromamba, for llama.cpp.
+test-slow: model
+	$(BIN)/python -m tests.slow.llama
+	$(BIN)/pytest -q tests/slow
 
 test-wheel: install
 	UV=$(BIN)/uv PYTHON=$(BIN)/python tests/wheel/run.sh
@@ -52,6 +55,10 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
 	touch $@
+
+# Tests reach loopback only, so their model is downloaded first.
+model: engine
+	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.txt' --include model.safetensors
 
 engine: install
 	$(BIN)/beam-llm engine install --allow_community_build
