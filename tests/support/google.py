@@ -91,14 +91,19 @@ def _emulator(module, addresses, folder):
             process.kill()
 
 
-@pytest.fixture(scope="session")
-def gcs_emulator(tmp_path_factory):
-    """The folder in which the running emulator keeps its objects and its log."""
-    folder = tmp_path_factory.mktemp("google")
+@contextlib.contextmanager
+def gcs_running(folder):
     with _emulator("gcs_emulator", ["gcs"], folder):
         from google.cloud import storage
 
         storage.Client(PROJECT).create_bucket(BUCKET)
+        yield
+
+
+@pytest.fixture(scope="session")
+def gcs_emulator(tmp_path_factory):
+    """The folder in which the running emulator keeps its objects and its log."""
+    with gcs_running(folder := tmp_path_factory.mktemp("google")):
         yield folder
 
 
