@@ -21,6 +21,7 @@ from tests.support.jobs import read_delta, read_jsonl, run_job, write_jsonl
 from tests.support.stand_in import MODEL, answer_to
 
 PART = os.environ.get("CHAOS_PART")
+INDEX, PARTS = map(int, (PART or "1/10").split("/"))
 OLD, CRASHED, NEW = ["old"], [*"abcdefghijk", "b"], ["b", "new"]
 IN_FLIGHT = 2
 OUTPUTS = {
@@ -98,8 +99,7 @@ def test_every_row_is_there_once_after_a_crash(kind, operation, server, tmp_path
     points = list(itertools.product(range(1, calls + 1), ["kill", "error"]))
     chance = random.Random(f"{kind} {operation}")
     if PART:
-        index, parts = map(int, PART.split("/"))
-        points = chance.sample(points, len(points))[index - 1 :: parts]
+        points = chance.sample(points, len(points))[INDEX - 1 :: PARTS]
     else:  # The commit and the clean-up come last.
         points = chance.sample(points[len(points) // 2 :], 1)
     done, most_paid_twice = sorted(kept + CRASHED), 0
@@ -124,7 +124,7 @@ def test_every_row_is_there_once_after_a_crash(kind, operation, server, tmp_path
     print(f"\n{kind}, {operation}: {len(points)} of {2 * calls} points, at most {most_paid_twice} paid twice")
 
 
-@pytest.mark.parametrize("seed", range(10) if PART else [0])
+@pytest.mark.parametrize("seed", range(10)[INDEX - 1 :: PARTS])
 def test_engines_that_are_killed_cost_no_row(managed, tmp_path, seed):
     def kill_engines():
         chance = random.Random(seed)
