@@ -8,6 +8,7 @@ from typing import Any, Literal
 import apache_beam as beam
 import pyarrow as pa
 
+from beam_llm.core import progress
 from beam_llm.core.block import Block
 
 
@@ -127,6 +128,9 @@ class Sink(Destination):
     @abc.abstractmethod
     def commit(self, staged: Sequence[Staged], write: Write) -> None:
         """Makes `staged`, which may be empty, visible all at once. Safe to repeat under one token."""
+
+    def warn_committed(self, write: Write) -> None:
+        progress.warn(f'{self.name} already has the commit "{write.token}", so nothing was added.')
 
     @abc.abstractmethod
     def clean_up(self, write: Write) -> None:

@@ -71,8 +71,16 @@ def open_source(
 
 def is_csv(location: str) -> bool:
     """Whether the output is CSV or TSV, in which a spreadsheet would run a formula."""
+    return _file_format(location) in ("csv", "tsv")
+
+
+def is_one_parquet_file(location: str) -> bool:
+    return _file_format(location) == "parquet" and "*" not in location
+
+
+def _file_format(location: str) -> str | None:
     is_file = not (is_pubsub(location) or location.startswith(DELTA) or is_bigquery(location))
-    return is_file and format_of(location.rstrip("/")) in ("csv", "tsv")
+    return format_of(location.rstrip("/")) if is_file else None
 
 
 def open_sink(location: str, cloud: Cloud, *, escape_formulas: bool = True) -> Sink:

@@ -10,6 +10,7 @@ import glob
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -28,6 +29,7 @@ class File(NamedTuple):
     path: str
     size: int
     modified: float
+    """When it last changed. Locally that is its ctime, since `cp -p` and tar set a file's mtime back."""
 
 
 def is_local(path: str) -> bool:
@@ -75,7 +77,7 @@ def stat(path: str) -> File | None:
         return None
     with suppress(FileNotFoundError):
         found = os.stat(path)
-        return File(path, found.st_size, found.st_mtime)
+        return File(path, found.st_size, found.st_ctime)
     return None
 
 
@@ -173,9 +175,13 @@ def write(path: str, data: bytes, *, private: bool = True) -> None:
 
 
 def check_writable(probe: str) -> None:
-    """Writes and removes a remote file."""
-    write(probe, b"\n")
-    remove(probe)
+    """Writes a byte and removes it. Locally that is in the nearest folder that exists, so as to make none."""
+    if is_local(probe):
+        with tempfile.TemporaryFile(buffering=0, dir=next(filter(Path.exists, Path(probe).parents))) as file:
+            file.write(b"\n")
+    else:
+        write(probe, b"\n")
+        remove(probe)
 
 
 def concatenate(sources: Sequence[str], target: str) -> None:

@@ -1,7 +1,9 @@
 """The end of a job: the gate, the commit and the report. It is in the graph: the launcher may be gone."""
 
 import dataclasses
+import errno
 import json
+import os
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -69,7 +71,13 @@ def _conclude(context: CommitContext, record: RunRecord, tally: Tally) -> None:
         _clean_up(context.sink.clean_up, dataclasses.replace(context.write, attempt=attempt))
     if not context.keeps_checkpoint:
         _clean_up(context.checkpoint.remove, record.attempts)
-    write_report(context, "DONE", tally.summary())
+    try:
+        write_report(context, "DONE", tally.summary())
+    except Exception as error:  # Each file system has errors of its own.
+        raise JobError(
+            f"The rows were committed, but {context.report_paths[0]} cannot be written ({error}). "
+            "Fix that and run the same command again, which adds nothing."
+        ) from error
     if not context.is_awaited:
         forget_run(record.path, context.write.token)
 
@@ -87,9 +95,7 @@ def fail(context: CommitContext, error: BaseException | None, summary: dict[str,
     _clean_up(context.sink.clean_up, context.write)
     details = dict(summary or {})
     if error:
-        details["error"] = (
-            str(error) if isinstance(error, BeamLLMError) else f"{type(error).__name__}: {error}"
-        )
+        details["error"] = _describe(error, context)
         details["error_kind"] = "configuration" if isinstance(error, ConfigurationError) else "job"
     write_report(context, "FAILED" if error else "CANCELLED", details)
 
@@ -112,6 +118,17 @@ def overwrite_refused(sink: Sink, new: str) -> ConfigurationError:
         f"{sink.name} has rows, and this run would replace them with {new}. "
         'Say which you mean: table_operation="overwrite" or "append".'
     )
+
+
+def _describe(error: BaseException, context: CommitContext) -> str:
+    if isinstance(error, BeamLLMError):
+        return str(error)
+    if (full := os.strerror(errno.ENOSPC)) in str(error):  # Beam passes a worker's error on as text.
+        return (
+            f"{full} for the output {context.sink.name}, so nothing was committed. "
+            "Free some space and run the job again: finished answers are kept."
+        )
+    return f"{type(error).__name__}: {error}"
 
 
 def _gate(context: CommitContext, tally: Tally, rows_staged: int) -> None:

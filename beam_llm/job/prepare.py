@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from beam_llm.connectors.base import Sink, Source, Write
-from beam_llm.connectors.locations import Cloud, is_csv, open_sink, open_source
+from beam_llm.connectors.locations import Cloud, is_csv, is_one_parquet_file, open_sink, open_source
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.hashing import content_hash
@@ -63,6 +63,8 @@ def prepare_batch(
     sink = open_sink(spec.output_table, Cloud.of(beam_options), escape_formulas=spec.escape_formulas)
     source, workload = open_input(spec, beam_options)
     engine = workload.tasks[0].engine
+    if not spec.is_local and not spec.limit and is_one_parquet_file(spec.output_table):
+        warn("One worker will rewrite all rows as one Parquet file. For a large job, write out-*.parquet.")
     if clash := next(filter(sink.replaces, source.places()), None):
         raise ConfigurationError(
             f"the output {sink.name} is also the input ({clash}). Choose another output."

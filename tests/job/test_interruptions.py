@@ -132,3 +132,30 @@ def test_two_jobs_in_one_process_keep_their_own_counts(server, tmp_path):
             getattr(thread, step)()
 
     assert {count: run.progress().counts["rows_answered"] for count, run in runs.items()} == {5: 5, 80: 80}
+
+
+def test_new_rows_of_the_same_size_and_modification_time_are_new(job, die_after_commit, tmp_path):
+    die_after_commit(["a"], table_operation="append")
+    before = (source := tmp_path / "in.jsonl").stat()
+    os.utime(write_jsonl(source, ["b"]), ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    assert job(table_operation="append") == ["a", "b"]
+
+
+def test_a_full_disk_under_the_output_is_named(job, server, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(JobError, match=r"No space.*out.jsonl.*Free some"):
+        patch.setattr(os, "fsync", full)
+        job(["a"])
+    assert (job(), server.requests) == (["a"], [])
+
+
+def test_a_report_that_cannot_be_written_does_not_hide_the_commit(job, monkeypatch):
+    failures = [True]
+    failing_writes(monkeypatch, lambda path: path.endswith("report.json") and failures and failures.pop())
+
+    with pytest.raises(JobError, match="The rows were committed"):
+        job(["a"], table_operation="append")
+    assert job(table_operation="append") == ["a"]

@@ -18,7 +18,7 @@ from beam_llm.connectors.bigquery.names import parse_table, table_id
 from beam_llm.connectors.bigquery.policies import refuse_to_drop_policies
 from beam_llm.connectors.bigquery.staging import plan_staging, staging_name
 from beam_llm.connectors.bigquery.values import encode_record, fit_bigquery
-from beam_llm.core import progress, storage
+from beam_llm.core import storage
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, JobError
 
@@ -127,7 +127,7 @@ class BigQuerySink(Sink):
             if job_id := self._next_job_id(client, location, write):
                 self._copy(client, job_id, location, sum(part.rows for part in staged), write)
             else:
-                progress.warn(f'{self.name} already has the commit "{write.token}", so nothing was added.')
+                self.warn_committed(write)
 
     def _next_job_id(self, client: bigquery.Client, location: str, write: Write) -> str | None:
         """None if the token has committed. A job that failed keeps its name too, so names are numbered."""

@@ -2,10 +2,8 @@
 
 import posixpath
 import random
-import tempfile
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import apache_beam as beam
@@ -42,10 +40,7 @@ class DeltaSink(Sink):
         self._checked.pop(write.attempt, None)
         self.layout(write)
         with storage.explained(f"write to {self.name}"):
-            if storage.is_local(self.root):
-                _probe_folder(self.root)
-            else:
-                storage.check_writable(f"{self.root}/_probe-{write.attempt}")
+            storage.check_writable(f"{self.root}/_probe-{write.attempt}")
 
     def version(self) -> str:
         table = open_table(self.root)
@@ -78,7 +73,7 @@ class DeltaSink(Sink):
         for tries in range(1, _COMMIT_TRIES + 1):
             table = open_table(self.root)
             if _has_commit(table, write):
-                progress.warn(f'{self.name} already has the commit "{write.token}", so nothing was added.')
+                self.warn_committed(write)
                 return
             version = _version(table)
             try:
@@ -135,12 +130,6 @@ class DeltaSink(Sink):
             used = {posixpath.basename(uri) for uri in files}
             strays = [path for path in strays if posixpath.basename(path) not in used]
         writer.delete_files(self.root, strays)
-
-
-def _probe_folder(root: str) -> None:
-    """Tries the nearest folder that exists, so that a job that then fails has made nothing."""
-    nearest = next(folder for folder in (Path(root), *Path(root).parents) if folder.exists())
-    tempfile.TemporaryFile(dir=nearest).close()
 
 
 def _marked(write: Write, version: int) -> "CommitProperties":

@@ -112,6 +112,7 @@ class FileSink(Sink):
             if not existing:
                 ledger.forget()
             if write.token in ledger:
+                self.warn_committed(write)
                 return
             if write.operation == "append":
                 self._append(parts, existing, ledger, write)
@@ -225,20 +226,12 @@ class FileSink(Sink):
                 self._writer.check_append(file, write.schema)
 
     def _check_writable(self, write: Write) -> None:
-        if not storage.is_local(self._path):
-            storage.check_writable(f"{self._staging(write)}/probe")
-            return
-        if os.path.exists(self._path) and not os.path.isfile(self._path):
-            raise ConfigurationError(f"{self.name} is a folder or a device. Give the name of a file.")
-        nearest = self._path
-        while not os.path.exists(nearest := os.path.dirname(nearest)):
-            pass
-        if os.path.exists(self._path) and not os.access(self._path, os.W_OK):
-            raise PermissionError("the file is read-only")
-        # In the nearest folder that exists, so that a job which fails later has made no folders.
-        probe = os.path.join(nearest, os.path.basename(self._staging(write)) + ".probe")
-        os.mkdir(probe)
-        os.rmdir(probe)
+        if os.path.exists(self._path):
+            if not os.path.isfile(self._path):
+                raise ConfigurationError(f"{self.name} is a folder or a device. Give the name of a file.")
+            if not os.access(self._path, os.W_OK):
+                raise PermissionError("the file is read-only")
+        storage.check_writable(f"{self._staging(write)}/probe")
 
 
 class _StageBundle(beam.DoFn):
