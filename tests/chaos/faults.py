@@ -3,6 +3,7 @@
 Python's calls are seen by an audit hook. delta-rs has its own client, which gets a proxy to the emulator.
 """
 
+import argparse
 import errno
 import http.client
 import itertools
@@ -15,6 +16,8 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
+
+from apache_beam.transforms import userstate
 
 import beam_llm
 from beam_llm.batching import ranges
@@ -87,6 +90,7 @@ def _job(options, environment, folders, calls, point, how):
             raise OSError(errno.EIO, "injected")
 
     logging.disable()
+    speed_up_beam()
     _scale_down()
     sys.addaudithook(audit)
     try:
@@ -94,6 +98,14 @@ def _job(options, environment, folders, calls, point, how):
     except Exception:
         os._exit(1)
     os._exit(0)
+
+
+def speed_up_beam():
+    """Beam spends half of a tiny job on parsing flags and inspecting DoFns, the same ones every time."""
+    argparse._ = str
+    argparse.ArgumentParser._get_formatter = lambda _, one=argparse.HelpFormatter(""): one  # noqa: B008
+    find, found = userstate.get_dofn_specs, {}
+    userstate.get_dofn_specs = lambda fn: found.get(type(fn)) or found.setdefault(type(fn), find(fn))
 
 
 def _scale_down():

@@ -15,7 +15,7 @@ import pytest
 
 import beam_llm
 from beam_llm.core import storage
-from tests.chaos.faults import REPLIES_A_FLUSH, run_with_fault
+from tests.chaos.faults import REPLIES_A_FLUSH, run_with_fault, speed_up_beam
 from tests.support.engines import wait_until
 from tests.support.jobs import read_delta, read_jsonl, run_job, write_jsonl
 from tests.support.stand_in import MODEL, answer_to
@@ -89,6 +89,8 @@ def test_every_row_is_there_once_after_a_crash(kind, operation, server, tmp_path
     bigquery = request.getfixturevalue("bigquery") if kind == "bigquery" else None
     folders, kept = (str(tmp_path), f"{home}/checkpoints"), OLD if operation == "append" else []
 
+    if PART:  # It cannot be undone, so not among other tests.
+        speed_up_beam()
     first = Scene(kind, operation, server, tmp_path, gcs, bigquery)
 
     def scene():
