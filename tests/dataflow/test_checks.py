@@ -36,7 +36,7 @@ FAULTS = {
         lambda p: p.denied.add("dataflow.jobs.create"),
         {},
         "you lack dataflow.jobs.create",
-        '--role=roles/dataflow.developer --condition=None --member=user:"$(gcloud config get-value account)"',
+        '--role=roles/dataflow.developer --condition=None --member=user:"$(gcloud config get account)"',
     ),
     "act as": (
         lambda p: p.denied.add("iam.serviceAccounts.actAs"),

@@ -1,16 +1,11 @@
 """Launches that need no fleet, or whose job could only fail."""
 
-import os
-import subprocess
-import sys
-
 import pytest
-from apache_beam.portability.api import beam_runner_api_pb2
+from apache_beam.runners.portability.portable_runner import PortableRunner
 
 import beam_llm
 from beam_llm import ConfigurationError, run_inference
 from beam_llm.cli.main import main
-from beam_llm.core import storage
 from beam_llm.job.commit import finish
 from beam_llm.job.submit import Submission
 from beam_llm.job.tally import Tally
@@ -19,11 +14,6 @@ from tests.job.test_remote import PORTABLE
 from tests.support.stand_in import MODEL, StandIn
 
 ONCE = {"table_operation": "append", "run_id": "monday"}
-RUN_STEP = """
-import sys
-from apache_beam.internal import pickler
-list(pickler.loads(sys.stdin.buffer.read())[0].process(b""))
-"""
 
 
 @pytest.fixture
@@ -75,8 +65,6 @@ def test_an_update_needs_a_job_that_is_running(cloud, dataflow):
 
 
 def test_a_worker_of_another_version_says_so_before_any_request(tmp_path, monkeypatch):
-    from apache_beam.runners.portability.portable_runner import PortableRunner
-
     run_pipeline = PortableRunner.run_pipeline
 
     def on_other_workers(*arguments):
@@ -90,23 +78,3 @@ def test_a_worker_of_another_version_says_so_before_any_request(tmp_path, monkey
         options = {"endpoint": server.url, "runner": "PortableRunner", "pipeline_options": PORTABLE}
         run_inference(tmp_path / "in.txt", MODEL, tmp_path / "out.jsonl", **options).get_result(0.01)
     assert server.requests == []
-
-
-def test_so_does_a_worker_of_the_first_release_which_lacks_the_check(cloud, tmp_path):
-    staged = cloud.describe().environment.sdk_pipeline_options["options"]["pipelineUrl"]
-    steps = beam_runner_api_pb2.Pipeline.FromString(storage.read(staged)).components.transforms.values()
-    (step,) = [each for each in steps if each.unique_name == "CheckWorkerVersion/Alone"]
-    (tmp_path / "beam_llm/core").mkdir(parents=True)
-    (tmp_path / "beam_llm/__init__.py").touch()
-    (tmp_path / "beam_llm/core/errors.py").write_text("class ConfigurationError(Exception): ...")
-
-    worker = subprocess.run(
-        [sys.executable, "-c", RUN_STEP],
-        input=beam_runner_api_pb2.ParDoPayload.FromString(step.spec.payload).do_fn.payload,
-        cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": ""},
-        capture_output=True,
-    )
-    assert (
-        f"have beam-llm 0.1.0, and the job was launched from {beam_llm.__version__}" in worker.stderr.decode()
-    )

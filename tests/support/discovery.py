@@ -68,9 +68,12 @@ def _routes(api):
     return sorted(routes, key=lambda route: -route[0])
 
 
+_compiled = functools.cache(re.compile)  # Compute Engine has more methods than re keeps patterns.
+
+
 def _route(api, verb, path):
     for _, pattern, names, method in _routes(api):
-        if method["httpMethod"] == verb and (found := re.fullmatch(pattern, path)):
+        if method["httpMethod"] == verb and (found := _compiled(pattern).fullmatch(path)):
             values = dict(zip(names, map(unquote, found.groups()), strict=True))
             if all(re.fullmatch(method["parameters"][n].get("pattern", "(?s).+"), values[n]) for n in names):
                 return method, values

@@ -14,7 +14,7 @@ from google.auth.transport.requests import AuthorizedSession
 from beam_llm.core.findings import Finding
 from beam_llm.dataflow.service import Service
 
-YOUR_ACCOUNT = '"$(gcloud config get-value account)"'
+YOUR_ACCOUNT = '"$(gcloud config get account)"'
 _CALL_SECS = 15
 
 

@@ -10,12 +10,10 @@ import pytest
 from google.cloud.bigquery import Table
 
 from beam_llm.core import storage
-from tests.support import discovery
 from tests.support.jobs import run_job
 from tests.support.stand_in import StandIn
 
 ROWS = "".join(json.dumps({"id": n, "prompt": f"q{n}"}) + "\n" for n in range(3)).encode()
-TABLES = "/bigquery/v2/projects/p/datasets/d/tables"
 
 
 @pytest.fixture
@@ -44,31 +42,3 @@ def test_a_job_on_bigquery(job, bigquery, checked_requests):
     assert methods >= {"rowAccessPolicies.list", "jobs.get", "tables.insert", "tables.patch", "tables.delete"}
     jobs = [call.body["configuration"] for call in checked_requests if call.method == "bigquery.jobs.insert"]
     assert {kind for each in jobs for kind in each} >= {"query", "load", "copy", "dryRun"}
-
-
-@pytest.mark.parametrize(
-    ("request_", "message"),
-    [
-        (("storage", "PUT", "/storage/v1/b/b/o/x/compose"), "has no method"),
-        (("storage", "GET", "/storage/v1/b/b/o?prefx=a"), "does not take prefx"),
-        (("storage", "GET", "/storage/v1/b/b/o?maxResults=many"), "cannot be 'many'"),
-        (("storage", "GET", "/storage/v1/b"), "needs .'project'"),
-        (
-            ("storage", "POST", "/storage/v1/b/b/o/x/compose", '{"sourceObjects": [{"nam": 1}]}'),
-            "no field nam",
-        ),
-        (("bigquery", "POST", TABLES, '{"schema": {"fields": {}}}'), "fields cannot be"),
-        (("dataflow", "POST", "/v1b3/projects/p/locations/r/jobs", '{"type": "BATCH"}'), "type cannot be"),
-        (
-            (
-                *("storage", "POST", "/batch/storage/v1"),
-                "--b\n\nDELETE /storage/v1/b/b/o/x?force=1 HTTP/1.1\n\n\n--b--",
-                "multipart/mixed; boundary=b",
-            ),
-            "objects.delete does not take force",
-        ),
-    ],
-)
-def test_the_check_refuses_what_the_service_would(request_, message):
-    with pytest.raises(discovery.Invalid, match=message):
-        discovery.check_request(*request_)

@@ -9,8 +9,11 @@ from google.cloud.storage import Client
 
 from beam_llm.core import storage
 from scripts import cloud_check
+from tests.dataflow.support import cloud, dataflow, project, shared_inputs
 from tests.models.folders import write_model
 from tests.support.google import PROJECT
+
+__all__ = ["cloud", "dataflow", "project", "shared_inputs"]
 
 GCLOUD = """#!/bin/sh
 echo "$*" >> "$0.log"
