@@ -33,8 +33,8 @@ def _period(ordinal: int, options: dict[str, str]) -> str:
 
 
 def _interval(ends: dict[str, Any], options: dict[str, str]) -> str:
-    start, end = {"left": "[)", "right": "(]", "both": "[]", "neither": "()"}[options["closed"]]
-    return f"{start}{ends['left']}, {ends['right']}{end}"
+    marks = {"left": "[)", "right": "(]", "both": "[]", "neither": "()"}[options["closed"]]
+    return f"{marks[0]}{ends['left']}, {ends['right']}{marks[1]}"
 
 
 _PRINTERS: dict[str, Any] = {"pandas.period": _period, "pandas.interval": _interval}

@@ -63,7 +63,8 @@ def _from_sharegpt(turn: Any, column: str) -> Any:
 
 def _with_tool_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The API wants text for a call's arguments and for its result, and an id that ties the two."""
-    count, unanswered = 0, []
+    count = 0
+    unanswered: list[str] = []
     for message in messages:
         if message.get("tool_calls") == "":
             del message["tool_calls"]

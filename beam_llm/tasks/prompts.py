@@ -1,12 +1,14 @@
 """From a row to its request."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 from beam_llm.core.request import Api, Prompt, Request, flatten_params, row_params
+from beam_llm.core.response import first_choice
+from beam_llm.engine.wire import Reply
 from beam_llm.schemas import OutputSchema
 from beam_llm.tasks.chat import parsed, to_messages, to_tools
 from beam_llm.tasks.spec import GenerateSpec
@@ -120,21 +122,30 @@ class Prompter:
             raise RowError("invalid_input", f'"{self.params_column}" is not a mapping of parameters.')
         fields = row_params(_in_api_terms(_parse_nested(without_padding(params)), self.api), self.api)
         if not self.has_formatter and (unread := self._unread_result(fields)):
-            raise RowError(
-                "invalid_input",
-                f'"{self.params_column}" sets {unread}, whose result would be lost. '
-                "Give an output_formatter to read it.",
-            )
+            raise self._needs_formatter(unread)
         limit = fields.get("max_tokens", 1)
         if not isinstance(limit, int | float) or not 0 < limit < 2**31 or limit % 1:
             raise RowError("invalid_input", f"max_tokens must be a whole number above 0, not {limit!r}.")
         return {**fields, "max_tokens": int(limit)} if "max_tokens" in fields else fields
 
+    def refuse_tool_calls(self, answers: list[Any], replies: Sequence[Reply]) -> list[Any]:
+        """Fails each row whose own tools were called, unless a formatter reads the call."""
+        if self.has_formatter or not self.params_column:
+            return answers
+        error = self._needs_formatter("tools")
+        return [
+            error if first_choice(reply.body or {}).tool_calls else answer
+            for answer, reply in zip(answers, replies, strict=True)
+        ]
+
+    def _needs_formatter(self, parameter: str) -> RowError:
+        lost = f'"{self.params_column}" sets {parameter}, whose result has no column.'
+        return RowError("invalid_input", f"{lost} Give an output_formatter to read it.")
+
     def _unread_result(self, fields: Mapping[str, Any]) -> str | None:
         """A row's parameter that asks for more than the output's columns hold."""
         asks = {
             "n": fields.get("n", 1) not in (1, "1"),
-            "tools": fields.get("tools") and fields.get("tool_choice") != "none",
             "logprobs": fields.get("logprobs", False) is not False and "logprobs" not in self.fields,
             "prompt_logprobs": "prompt_logprobs" in fields,
         }

@@ -129,7 +129,7 @@ def test_such_a_name_is_checked_at_launch(printed, template):
 
 @pytest.mark.parametrize(
     "params",
-    [{"n": 3}, {"tools": [tool("weather")]}, {"logprobs": 0}, {"extra_body": {"prompt_logprobs": 1}}],
+    [{"n": 3}, {"logprobs": 0}, {"extra_body": {"prompt_logprobs": 1}}],
 )
 def test_a_row_that_asks_for_more_than_the_output_holds_needs_a_formatter(sent, params):
     rows = [{"prompt": "a", "params": {**params, "temperature": 1}}]
@@ -141,7 +141,7 @@ def test_a_row_that_asks_for_more_than_the_output_holds_needs_a_formatter(sent, 
 def test_a_row_that_asks_for_no_more_needs_none(sent):
     given = [
         {"n": 1, "tools": []},
-        {"tools": [tool("a")], "tool_choice": "none"},
+        {"tools": [tool("a")]},
         {"logprobs": 2},
         {"tools": ""},
     ]
