@@ -18,7 +18,7 @@ from beam_llm.schemas import table_schema
 
 DELTA = "delta:"
 _LIKE_A_TABLE = re.compile(r"[a-z][a-z0-9-]+:[A-Za-z_]\w*\.\w+")
-_FILE_OPTIONS = ("input_format", "input_schema", "csv_delimiter", "encoding")
+_FILE_OPTIONS = ("input_format", "input_schema", "csv_delimiter", "encoding", "sheet")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ def open_source(
             schema=None if options.input_schema is None else table_schema(options.input_schema),
             csv_delimiter=options.csv_delimiter,
             encoding=options.encoding,
+            sheet=options.sheet,
             wanted=wanted,
             text_column=text_column,
         )
@@ -66,7 +67,7 @@ def open_source(
         return DeltaSource(location.removeprefix(DELTA))
     from beam_llm.connectors.bigquery import BigQuerySource
 
-    return BigQuerySource(location, query=options.input_query, **vars(cloud))
+    return BigQuerySource(location, query=options.input_query, limit=options.limit, **vars(cloud))
 
 
 def is_csv(location: str) -> bool:

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import pyarrow as pa
 
-from beam_llm.connectors.files.columns import OVERFLOW, DeclaredColumns
+from beam_llm.connectors.files.columns import DeclaredColumns
 from beam_llm.connectors.files.json_syntax import JsonLines
 from beam_llm.core.arrow import dump_json, fit_arrow, to_batch
+from beam_llm.core.block import OVERFLOW
 from beam_llm.core.errors import RowError
 from beam_llm.core.row import Row
 
@@ -21,7 +22,7 @@ class MessageColumns:
     def __init__(self, schema: pa.Schema, *, converts: bool = True) -> None:
         self._declared = DeclaredColumns(schema, cells=False)
         self._converts = converts
-        self._syntax = JsonLines(0, wanted=schema.names)
+        self._syntax = JsonLines(schema.names)
         self._overflow = OVERFLOW
         while self._overflow in schema.names:
             self._overflow += "_"

@@ -59,7 +59,7 @@ class Block:
     errors: list[RowError | None]
     ids: list[str | None]
     places: list[Place | None]
-    log: ReadLog | None = None
+    log: ReadLog | None = field(default=None, kw_only=True)
     _values: list[dict[str, Any]] | None = field(default=None, init=False, repr=False, compare=False)
 
     @classmethod
@@ -78,7 +78,8 @@ class Block:
     ) -> Self:
         arrays, objects = _split(schema or (), [[row.get(f.name) for row in values] for f in schema or ()])
         nulls = [None] * len(values)
-        block = cls(arrays, objects if arrays and values else list(values), errors, [*nulls], [*nulls], log)
+        objects = objects if arrays and values else list(values)
+        block = cls(arrays, objects, errors, [*nulls], [*nulls], log=log)
         block._values = values
         return block
 
@@ -200,7 +201,7 @@ class Block:
             batch = pa.record_batch(self.arrays)
             with pa.ipc.new_stream(stream, batch.schema) as writer:
                 writer.write_batch(batch)
-        return _unpickle, (stream.getvalue(), *self._lists(), self.log)
+        return _unpickle, (stream.getvalue(), self.log, *self._lists())
 
 
 def block_rows(rows: int, size: int) -> int:
@@ -231,11 +232,11 @@ def batched(items: Iterable[T], size_of: Callable[[T], float], limit: float) -> 
         yield run
 
 
-def _unpickle(stream: pa.Buffer, *others: Any) -> Block:
+def _unpickle(stream: pa.Buffer, log: ReadLog | None, *lists: list[Any]) -> Block:
     if not stream.size:
-        return Block({}, *others)
+        return Block({}, *lists, log=log)
     batch = pa.ipc.open_stream(stream).read_next_batch()
-    return Block(dict(zip(batch.schema.names, batch.columns, strict=True)), *others)
+    return Block(dict(zip(batch.schema.names, batch.columns, strict=True)), *lists, log=log)
 
 
 def _split(

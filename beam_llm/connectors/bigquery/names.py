@@ -4,7 +4,7 @@ import re
 
 from google.cloud.bigquery import DatasetReference, TableReference
 
-from beam_llm.connectors.files.formats import format_of
+from beam_llm.connectors.files.formats import input_format_of
 from beam_llm.core.errors import ConfigurationError
 
 # An older project's id begins with its domain, as in example.com:sales.
@@ -20,7 +20,7 @@ def is_bigquery(location: str) -> bool:
     """
     if location.startswith("bq://"):
         return True
-    if location.startswith("delta:") or format_of(location):
+    if location.startswith("delta:") or input_format_of(location):
         return False
     return bool(re.fullmatch(rf"{_PROJECT}:[^/\\:]+", location))
 

@@ -4,15 +4,17 @@ import base64
 import datetime
 import decimal
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from beam_llm.connectors.files.json_syntax import parse_json
-from beam_llm.connectors.files.shapes import Shape, arrow_type, covers
-from beam_llm.core.arrow import dump_json, fit_arrow, is_list, is_text
-
-OVERFLOW = "_overflow"
+from beam_llm.connectors.files.shapes import Leaf, Shape, arrow_type, covers, resolve_nulls
+from beam_llm.core.arrow import dump_json, fit_arrow, is_text
+from beam_llm.core.block import OVERFLOW, Overflow
+from beam_llm.core.errors import ConfigurationError, did_you_mean
+from beam_llm.core.walk import Convert, cache_by_identity, unchanged, walker
 
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 
@@ -21,6 +23,7 @@ class InferredColumns:
     """Keeps values as they are. If only a sample was seen, what it did not foresee goes to `OVERFLOW`."""
 
     def __init__(self, shapes: dict[str, Shape], sampled: bool) -> None:
+        shapes = {k: resolve_nulls(v, Leaf.ANY if sampled else Leaf.TEXT) for k, v in shapes.items()}
         self._shapes = shapes
         self._overflow = OVERFLOW
         # The input may be an earlier job's output.
@@ -41,8 +44,16 @@ class InferredColumns:
         if extra and not self._sampled:
             raise ValueError("has changed since the job started")
         if extra:
-            values[self._overflow] = extra
+            values[self._overflow] = Overflow(extra)
         return values
+
+    def notes(self, rows: Sequence[dict[str, Any]]) -> list[str]:
+        if not (self._sampled and any(row[self._overflow] for row in rows)):
+            return []
+        return [
+            "some rows have keys or types that the launch's sample lacked. Requests used those values, but "
+            f"the output has them only in {self._overflow}. Give input_schema to store them in columns"
+        ]
 
 
 class DeclaredColumns:
@@ -50,15 +61,14 @@ class DeclaredColumns:
 
     def __init__(self, schema: pa.Schema, cells: bool) -> None:
         self.schema = pa.schema([field.with_nullable(True) for field in schema])
-        self._types = [(field.name, field.type) for field in schema]
         self._cells = cells
 
     def arrange(self, found: dict[str, Any]) -> dict[str, Any]:
         values = {}
-        for name, type_ in self._types:
+        for name, type_, convert in _converters(self.schema):
             value = found.get(name)
             try:
-                values[name] = _convert(_from_cell(value, type_) if self._cells else value, type_)
+                values[name] = convert(_from_cell(value, type_) if self._cells else value)
             except (ValueError, TypeError, ArithmeticError, pa.ArrowException):
                 raise ValueError(f'has a value in "{name}" that is not {type_}') from None
         # A lone surrogate is the sink's to judge.
@@ -66,6 +76,18 @@ class DeclaredColumns:
             if "surrogate" not in reason:
                 raise ValueError(f'has a value in "{name}" that is not {self.schema.field(name).type}')
         return values
+
+    def notes(self, rows: Sequence[dict[str, Any]]) -> list[str]:
+        return []
+
+
+def check_declared(declared: Sequence[str], header: Sequence[str], path: str) -> None:
+    for name in declared:
+        if name not in header:
+            raise ConfigurationError(
+                f'input_schema has a column "{name}" that is not in {path}.{did_you_mean(name, header)} '
+                f"(columns: {', '.join(header)})"
+            )
 
 
 def _from_cell(cell: str | None, type_: pa.DataType) -> Any:
@@ -77,24 +99,27 @@ def _from_cell(cell: str | None, type_: pa.DataType) -> Any:
     return parse_json(cell) if pa.types.is_nested(type_) or isinstance(type_, pa.JsonType) else cell.strip()
 
 
-def _convert(value: Any, type_: pa.DataType) -> Any:
+@cache_by_identity
+def _converters(schema: pa.Schema) -> list[tuple[str, pa.DataType, Convert]]:
+    return [(field.name, field.type, walker(field.type, _from_json)) for field in schema]
+
+
+def _from_json(type_: pa.DataType, members: Convert) -> Convert:
     """Undoes the spellings of `json_ready`. What has the wrong kind is left for `fit_arrow` to find."""
-    if value is None or isinstance(type_, pa.JsonType):
-        return value
-    if pa.types.is_dictionary(type_):
-        return _convert(value, type_.value_type)
     if is_text(type_):
-        return value if isinstance(value, str) else dump_json(value).decode()
-    if pa.types.is_struct(type_) and isinstance(value, dict):
-        return {field.name: _convert(value.get(field.name), field.type) for field in type_}
-    if pa.types.is_map(type_):
-        pairs = value.items() if isinstance(value, dict) else value
-        return [(_convert(key, type_.key_type), _convert(item, type_.item_type)) for key, item in pairs]
-    if is_list(type_) and isinstance(value, list):
-        return [_convert(item, type_.value_type) for item in value]
-    if isinstance(value, list | dict):
-        raise TypeError
-    return _from_text(value if isinstance(value, str) else dump_json(value).decode().strip('"'), type_)
+        return lambda value: value if isinstance(value, str) else dump_json(value).decode()
+    if pa.types.is_struct(type_):
+        empty = dict.fromkeys(type_.names)
+        return lambda value: empty | members(value)
+    if isinstance(type_, pa.JsonType) or members is not unchanged:
+        return members
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, list | dict):
+            raise TypeError
+        return _from_text(value if isinstance(value, str) else dump_json(value).decode().strip('"'), type_)
+
+    return convert
 
 
 def _from_text(text: str, type_: pa.DataType) -> Any:

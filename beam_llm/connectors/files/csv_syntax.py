@@ -1,51 +1,102 @@
 """Rows as delimited cells.
 
-The standard `csv` module cannot say where a record starts, and after one stray quote it swallows the
-rows that follow. Here a quote that is never properly closed spoils only its own line.
+The `csv` module splits a record into cells. Which lines make a record is decided here, because after one
+stray quote that module swallows the rows that follow. Here such a quote spoils only its own line.
 """
 
+import csv
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from beam_llm.connectors.files.records import FENCE, Syntax
+from beam_llm.connectors.files import records
+from beam_llm.connectors.files.records import FENCE, Record, Syntax
 
-_INSIDE = r'(?:[^"]++|"")*+'
+# Surrogates, which no valid text has.
+NO_DELIMITER = "\ud800"
+_CARRIAGE_RETURN = "\ud801"
+_BACKSLASH_ESCAPE = re.compile(r'\\(["\\])')
+
+csv.field_size_limit(max(csv.field_size_limit(), records.MAX_ROW_BYTES))
 
 
 class Csv(Syntax):
-    def __init__(self, delimiter: str, *, bare_quotes: bool = False) -> None:
-        """An empty `delimiter` means one column. With `bare_quotes`, a cell like `"a" b` is plain text."""
-        self.delimiter = delimiter
-        self.start = 0
+    def __init__(self, delimiter: str, *, bare_quotes: bool = False, backslashes: bool = False) -> None:
+        r"""With `bare_quotes`, a cell like `"a" b` is plain text. With `backslashes`, `\"` is a quote."""
+        self.delimiter, self.bare_quotes, self.backslashes = delimiter, bare_quotes, backslashes
         self.names: Sequence[str] = ()
         """A column's name, or "" where the file has neither a name nor values."""
-        self.header = b""
+        self.header = ""
+        self.above: Counter[str] = Counter()
         self.padded = False
         """Whether a space follows every delimiter."""
+        self.may_be_unquoted = False
+        """Whether nothing shows that the file's writer quotes cells, as many writers of TSV do not."""
         mark = re.escape(delimiter)
         space = "" if delimiter == " " else " *+"
-        ends = rf"(?=[{mark}\r\n]|\Z)"
-        plain = rf"[^{mark}\n]*+" if bare_quotes else rf'(?!{space}")[^{mark}\n]*+'
-        self._cell = re.compile(rf'{space}"({_INSIDE})"{space}{ends}|({plain})')
-        # While more data may come, a quote that is still open takes the record to the end of what is here.
-        self._record = {}
-        for final, still_open in {True: "", False: rf'|{space}"{_INSIDE}\Z'}.items():
-            cell = rf'(?>{space}"{_INSIDE}"{space}{ends}{still_open}|{plain})'
-            more = f"(?:{mark}{cell})*+" if delimiter else ""
-            # A malformed cell ends the record with its line.
-            self._record[final] = re.compile(rf"(?:{cell}{more})?+[^\n]*+\n?".encode())
-        self._blank = re.compile(rf'(?:[\s\x1a{mark}]|""(?!"))*+|{FENCE}\s*'.encode())
+        inside = r'(?:[^"\\]++|\\.|"")*+' if backslashes else r'(?:[^"]++|"")*+'
+        closed = rf'"{space}(?=[{mark}\r\n]|\Z)'
+        left_open = rf'{space}"{inside}\Z'
+        plain = rf"(?!{left_open})[^{mark}\n]*+" if bare_quotes else rf'(?!{space}")[^{mark}\n]*+'
+        self._opens = re.compile(rf'(?:(?>{space}"{inside}{closed}|{plain}){mark})*+{left_open}', re.DOTALL)
+        self._goes_on = re.compile(rf"{inside}(?:\Z|(?P<closed>{closed}))", re.DOTALL)
+        self._loose_cell = re.compile(
+            rf'(?<![^{mark}])(?:{space}"({inside}){closed}|({space}"[^{mark}\n]*+)|(?<={mark}) )', re.DOTALL
+        )
+        self._blank = re.compile(rf'(?:[\s\x1a{mark}]|""(?!"))*+|(?P<fence>{FENCE}\s*)', re.ASCII)
 
-    def find(self, data: bytes, at: int, final: bool) -> tuple[int, int] | None:
-        end = data.find(b"\n", at) + 1 or len(data)
-        if data.find(b'"', at, end) >= 0 and (record := self._record[final].match(data, at)):
-            end = record.end()
-        if end == len(data) and not final:
-            return None
+    def skipped_above(self) -> Counter[str]:
+        return self.above.copy()
+
+    def join(self, lines: Iterator[Record]) -> Iterator[Record]:
+        ahead: list[Record] = []
+        while record := ahead.pop() if ahead else next(lines, None):
+            line, text = record
+            if '"' in text and self._opens.match(text):
+                rest = self.continuation(len(text), lines, ahead)
+                parts = [text, *(part for _, part in rest)]
+                if self.may_be_unquoted and self.look_like_rows(parts):
+                    ahead += reversed(rest)
+                else:
+                    record = line, "".join(parts)
+            yield record
+
+    def continuation(self, size: int, lines: Iterator[Record], ahead: list[Record]) -> list[Record]:
+        """The rest of a record that has a quoted cell open. None of a cell that never closes properly.
+
+        `ahead` is a stack of lines that come before `lines`. Those that it reads in vain go back there.
+        """
+        taken: list[Record] = []
+        kept = 0
+        while size <= records.MAX_ROW_BYTES and (record := ahead.pop() if ahead else next(lines, None)):
+            taken.append(record)
+            size += len(record[1])
+            if not (found := self._goes_on.match(record[1])):
+                break
+            if found["closed"]:
+                kept = len(taken)
+                if not self._opens.match(record[1], found.end()):
+                    break
+        ahead += reversed(taken[kept:])
+        return taken[:kept]
+
+    def look_like_rows(self, lines: Sequence[str]) -> bool:
+        """Whether each line is a whole row by itself, so that two stray quotes have joined them."""
+        rows = [line.split(self.delimiter) for line in lines if line.strip()]
+        return (
+            all(len(cells) == len(self.names) and cells[0].strip() for cells in rows)
+            and len({cells[0].strip('"').isdigit() for cells in rows}) == 1
+        )
+
+    def skip_reason(self, text: str) -> str | None:
+        if blank := self._blank.fullmatch(text):
+            # In a table of one column, `""` is how an empty value is told from an empty line.
+            is_value = len(self.names) == 1 and '"' in text
+            return None if is_value else "comment" if blank["fence"] else "empty"
         # Joined files repeat their header.
-        repeated = len(self.names) > 1 and data[at:end].removeprefix(b"\xef\xbb\xbf").strip() == self.header
-        return (end, end) if repeated or self._blank.fullmatch(data, at, end) else (at, end)
+        is_header = len(self.names) > 1 and text.removeprefix("\ufeff").strip() == self.header
+        return "repeated_header" if is_header else None
 
     def cells(self, text: str) -> list[str]:
         if text.endswith("\r\n") and text.count("\n") == text.count("\r\n"):
@@ -53,18 +104,35 @@ class Csv(Syntax):
             text = text.replace("\r\n", "\n")
         text = text.removesuffix("\n").rstrip("\r")
         if '"' not in text and not self.padded:
-            return text.split(self.delimiter) if self.delimiter else [text]
-        cells, at = [], 0
-        while at <= len(text):
-            cell = self._cell.match(text, at)
-            if not cell or text[cell.end() : cell.end() + 1] not in ("", self.delimiter):
-                raise ValueError('has a quoted cell that is not closed, or a quote in it not written as ""')
-            if cell[1] is not None:
-                cells.append(cell[1].replace('""', '"'))
+            return text.split(self.delimiter)
+        try:
+            if self.padded or self.bare_quotes or self.backslashes or ' "' in text or '" ' in text:
+                standard = self._loose_cell.sub(self._standardize, text)
             else:
-                cells.append(cell[2].removeprefix(" ") if self.padded and at else cell[2])
-            at = cell.end() + 1
-        return cells
+                standard = text
+            # To the module, a carriage return outside quotes would end the record.
+            [cells] = csv.reader(
+                [standard.replace("\r", _CARRIAGE_RETURN)], delimiter=self.delimiter, strict=True
+            )
+        except csv.Error:
+            fault = 'not written as ""'
+            if '\\"' in text and not self.backslashes:
+                fault += " but with a backslash"
+            raise ValueError(f"has a quoted cell that is not closed, or a quote in it {fault}") from None
+        return [cell.replace(_CARRIAGE_RETURN, "\r") for cell in cells] if "\r" in text else cells
+
+    def _standardize(self, cell: re.Match[str]) -> str:
+        """A cell's start as RFC 4180 has it: no spaces around quotes, and any other quote doubled."""
+        inside, bare = cell.groups()
+        if inside is not None:
+            if self.backslashes:
+                inside = _BACKSLASH_ESCAPE.sub(lambda escape: escape[1].replace('"', '""'), inside)
+            return f'"{inside}"'
+        if bare is None:
+            return "" if self.padded else cell[0]
+        if not self.bare_quotes:
+            raise csv.Error
+        return '"' + bare.replace('"', '""') + '"'
 
     def parse(self, text: str) -> dict[str, Any]:
         cells = self.cells(text)

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 import pyarrow as pa
 
 from beam_llm.connectors.files import records
-from beam_llm.connectors.files.decoding import decode, open_text
+from beam_llm.connectors.files.decoding import inspect_text, to_bytes
 from beam_llm.connectors.files.reader import Reader
-from beam_llm.core.block import Block
+from beam_llm.core.block import Block, ReadLog
 from beam_llm.core.errors import RowError
-from beam_llm.core.row import Row
 from beam_llm.core.storage import File
 
 
@@ -22,20 +21,19 @@ class DocumentReader(Reader):
         yield 1, file.path
 
     def blocks(self, piece: str) -> list[Block]:
+        text, failure, log = None, None, ReadLog()
         try:
-            row = Row({"path": piece, "text": self._read(piece)})
+            text = self._read(piece, log.notes)
         except ValueError as error:
-            message = str(error) if piece in str(error) else f"{piece} {error}"
-            row = Row({"path": piece, "text": None}, RowError("invalid_input", message))
-        return [Block.from_rows([row], self.schema)]
+            failure = RowError("invalid_input", str(error) if piece in str(error) else f"{piece} {error}")
+        return [Block.from_values([{"path": piece, "text": text}], [failure], self.schema, log)]
 
-    def _read(self, path: str) -> str:
-        data = bytearray()
-        with open_text(path, self._encoding) as text:
-            for block in text.blocks:
-                data += block
-                if len(data) > records.MAX_ROW_BYTES:
-                    raise ValueError(f"is over {records.MAX_ROW_BYTES >> 20} MiB, the limit for a row")
-        if 0 in data:
+    def _read(self, path: str, notes: set[str]) -> str:
+        file, _ = inspect_text(path, self._encoding)
+        with file.open() as stream:
+            text = stream.read(records.MAX_ROW_BYTES + 1)
+        if len(to_bytes(text)) > records.MAX_ROW_BYTES:
+            raise ValueError(f"is over {records.MAX_ROW_BYTES >> 20} MiB, the limit for a row")
+        if "\0" in text:
             raise ValueError("is not text")
-        return decode(bytes(data), text.western).removeprefix("\ufeff").replace("\r\n", "\n")
+        return file.check(text, notes).removeprefix("\ufeff").replace("\r\n", "\n")

@@ -2,80 +2,112 @@
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TextIO
 
-from beam_llm.connectors.files.records import FENCE, Lines, Syntax, after_mark, respell
+from beam_llm.connectors.files import decoding, records
+from beam_llm.connectors.files.records import FENCE, Record, Syntax, respell
 from beam_llm.core.arrow import load_json
+from beam_llm.core.errors import ConfigurationError
 
 MAX_DEPTH = 100
+COMMENT = re.compile(rf"(?://|# |{FENCE}\s*$)[^\n]*+\n?", re.MULTILINE | re.ASCII)
 
-_STRING = rb'"(?:[^"\\\n]++|\\.)*+"'
-_REMARK = re.compile(rf"(?://|# |{FENCE}\s*$)[^\n]*+\n?".encode(), re.MULTILINE)
-_PREAMBLE = re.compile(rb"(?:\s++|%s)*+" % _REMARK.pattern, re.MULTILINE)
-_FILLER = re.compile(rb"[\s,\]\x1a]++")
-_SCALAR = re.compile(rb'(?:%s|[^,\]\n"])++' % _STRING)
-_NEXT_BRACKET = re.compile(rb'(?:%s|[^"\[\]{}]++)*+[\[\]{}]' % _STRING)
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"'
+_FILLER = re.compile(r"[\s,\x1a]++|\]", re.ASCII)
+_SCALAR = re.compile(rf'(?:{_STRING}|[^,\]\n"])++')
+_NEXT_BRACKET = re.compile(rf'(?:{_STRING}|[^"\[\]{{}}]++)*+[\[\]{{}}]')
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
 
 
 @dataclass
-class JsonLines(Lines):
-    wanted: Sequence[str] = ()
+class JsonLines(Syntax):
+    wanted: Sequence[str]
+    notes: Sequence[str] = field(default=(), kw_only=True)
 
-    def find(self, data: bytes, at: int, final: bool) -> tuple[int, int] | None:
-        span = super().find(data, at, final)
-        return (span[1], span[1]) if span and _REMARK.match(data, *span) else span
+    def skip_reason(self, text: str) -> str | None:
+        if text.startswith("{"):
+            return None
+        return "comment" if COMMENT.match(text) else super().skip_reason(text)
 
     def parse(self, text: str) -> dict[str, Any]:
         # Lines cut from an array keep their commas, and joined files their byte-order marks.
-        return _parse_object(text.lstrip("\ufeff").rstrip(", \t\r\n"), self.wanted)
+        values = parse_json(text.lstrip("\ufeff").rstrip(", \t\r\n"))
+        if not isinstance(values, dict):
+            raise ValueError('is not a JSON object such as {"prompt": "..."}')
+        if not all(map(str.isascii, values)):
+            # Arrow cannot name a column with a lone surrogate.
+            values = {key.encode(errors="backslashreplace").decode(): value for key, value in values.items()}
+        if not all(map(values.__contains__, self.wanted)):
+            values = dict(zip(respell(list(values), self.wanted), values.values(), strict=True))
+        return values
 
 
 @dataclass
-class JsonValues(Syntax):
-    """Values that may span lines, found by their brackets so that a large array is never held whole."""
+class JsonValues(JsonLines):
+    """Values that may span lines, found by their brackets so that a large array is never held whole.
 
+    A streaming parser could not go on after a malformed value.
+    """
+
+    path: str
     start: int
-    wanted: Sequence[str] = ()
+    """Where the first value may start, in characters."""
+    wrapper: str | None = None
+    """The key of the array, if that is inside an object."""
+    is_line_based = False
 
-    def find(self, data: bytes, at: int, final: bool) -> tuple[int, int] | None:
-        if filler := _FILLER.match(data, at):
-            return filler.end(), filler.end()
-        if remark := _REMARK.match(data, at):
-            return (remark.end(), remark.end()) if final or remark.end() < len(data) else None
-        if not data.startswith((b"{", b"["), at):
-            scalar = _SCALAR.match(data, at)
-            whole = scalar and (final or data[scalar.end() : scalar.end() + 1] not in (b"", b'"'))
-            return scalar.span() if scalar and whole else None
-        depth, end = 0, at
-        while bracket := _NEXT_BRACKET.match(data, end):
-            end = bracket.end()
-            depth += 1 if data[end - 1] in b"[{" else -1
-            if not depth:
-                # An object closed by the array's bracket has swallowed the rows after it.
-                return (at, end) if data[at] + 2 == data[end - 1] else None
-        return None
+    def records(self, stream: TextIO, line: int, first: int) -> Iterator[Record]:
+        data, at, final = stream.read(decoding.HEAD_SIZE), self.start, False
+        line += data.count("\n", 0, at)
+        while not (final and at == len(data)):
+            if self.wrapper is not None and data.startswith("]", at):
+                self._check_rest(data[at:] + stream.read(records.MAX_ROW_BYTES))
+                return
+            filler = _FILLER.match(data, at)
+            if end := filler.end() if filler else value_end(data, at, final):
+                if not filler:
+                    yield line, data[at:end]
+                line, at = line + data.count("\n", at, end), end
+            elif final or len(data) - at > records.MAX_ROW_BYTES:
+                raise ConfigurationError(
+                    f"{self.path}, line {line}: the JSON value that starts here does not end, or not "
+                    f"within {records.MAX_ROW_BYTES >> 20} MiB, so the rows after it cannot be told apart. "
+                    "Fix its quotes and brackets, or use JSON Lines, where a bad line harms no other."
+                )
+            else:
+                # Doubling keeps the repeated searches through one long record linear.
+                more = stream.read(max(decoding.HEAD_SIZE, len(data) - at))
+                data, at, final = data[at:] + more, 0, not more
 
-    def parse(self, text: str) -> dict[str, Any]:
-        return _parse_object(text, self.wanted)
+    def _check_rest(self, rest: str) -> None:
+        """What follows the array, such as paging details, is not read. So it must have no rows."""
+        keys = (re.escape(json.dumps(name, ensure_ascii=False)) + r"\s*:" for name in self.wanted)
+        has_rows = re.search(r"\[\s*+\{", rest) and all(re.search(key, rest, re.IGNORECASE) for key in keys)
+        if has_rows or len(rest) > records.MAX_ROW_BYTES:
+            raise ConfigurationError(
+                f'{self.path} has rows under "{self.wrapper}", and more after them. '
+                "Save those that you want as one array, or as JSON Lines."
+            )
 
-    def resumes_at_line_end(self) -> bool:
-        return False
 
-
-def sniff_json(head: bytes, wanted: Sequence[str]) -> Syntax:
-    """The layout that the file has. Names cannot tell: `.json` and `.jsonl` are each used for both."""
-    start = after_mark(head)
-    text = _PREAMBLE.sub(b"", head[start:], count=1)
-    first, _, rest = text.partition(b"\n")
-    if text.startswith(b"[") and not (first.rstrip().endswith(b"]") and not _PREAMBLE.fullmatch(rest)):
-        return JsonValues(len(head) - len(text) + 1, wanted)
-    unfinished = text.startswith(b"{") and not first.rstrip(b", \t\r").endswith(b"}")
-    if unfinished and re.match(rb'\s*"|\s*[ \t]\{', rest):
-        return JsonValues(start, wanted)
-    return JsonLines(start, wanted=wanted)
+def value_end(data: str, at: int, final: bool) -> int | None:
+    """The end of the value or comment that starts `at`. None if `data` ends too soon."""
+    if comment := COMMENT.match(data, at):
+        return comment.end() if final or comment.end() < len(data) else None
+    if not data.startswith(("{", "["), at):
+        scalar = _SCALAR.match(data, at)
+        is_whole = scalar and (final or data[scalar.end() : scalar.end() + 1] not in ("", '"'))
+        return scalar.end() if scalar and is_whole else None
+    depth, end = 0, at
+    while bracket := _NEXT_BRACKET.match(data, end):
+        end = bracket.end()
+        depth += 1 if data[end - 1] in "[{" else -1
+        if not depth:
+            # An object closed by the array's bracket has swallowed the rows after it.
+            return end if data[at] + data[end - 1] in ("{}", "[]") else None
+    return None
 
 
 def parse_json(text: str) -> Any:
@@ -93,18 +125,6 @@ def parse_json(text: str) -> Any:
     if text.count("{") + text.count("[") > MAX_DEPTH and _too_deep(value):
         raise ValueError(_TOO_DEEP)
     return value
-
-
-def _parse_object(text: str, wanted: Sequence[str]) -> dict[str, Any]:
-    values = parse_json(text)
-    if not isinstance(values, dict):
-        raise ValueError('is not a JSON object such as {"prompt": "..."}')
-    if not all(map(str.isascii, values)):
-        # Arrow cannot name a column with a lone surrogate.
-        values = {key.encode(errors="backslashreplace").decode(): value for key, value in values.items()}
-    if not all(map(values.__contains__, wanted)):
-        values = dict(zip(respell(list(values), wanted), values.values(), strict=True))
-    return values
 
 
 def _too_deep(value: Any) -> bool:

@@ -1,120 +1,88 @@
-"""Cuts a stream of text into the records that become rows, and knows the line of each."""
+"""Cuts text into the records that become rows, and knows the line of each."""
 
 import abc
-import codecs
+import itertools
+import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, TextIO
 
 MAX_ROW_BYTES = 64 << 20
 MAX_COLUMNS = 10_000
-EXCERPT_BYTES = 500
-FENCE = "```[a-z]*"
+FENCE = r"```[a-z]*"
 """A line that comes along when a table is copied from Markdown."""
 
+Record = tuple[int, str]
+"""The line on which it starts, and its text. Of a line that is too long, only the beginning."""
 
-class Record(NamedTuple):
-    offset: int
-    line: int
-    data: bytes
-    too_long: bool = False
-    """If so, `data` is only the beginning."""
+# 0x1A is the end-of-file mark that DOS tools still append.
+_BLANK = re.compile(r"[ \t\r\n\f\x1a]*+")
 
 
 class Syntax(abc.ABC):
-    """How one file spells its rows. `find` keeps no state, so a scan can start at any record."""
+    """How one file spells its rows. It keeps no state, so reading can start at any record."""
 
-    start: int
-    """The offset after the byte-order mark, the title and the header."""
+    first_line = 1
+    """The line after the title and the header."""
+    is_line_based = True
+    """Whether every record starts a line, which a file needs if it is to be split."""
+    notes: Sequence[str] = ()
+    """What the report should say of this reading."""
 
-    @abc.abstractmethod
-    def find(self, data: bytes, at: int, final: bool) -> tuple[int, int] | None:
-        """The next record's span, or an empty span after some filler. None if `data` ends too soon."""
+    def skipped_above(self) -> Counter[str]:
+        """What is above `first_line` besides the header."""
+        return Counter()
+
+    def records(self, stream: TextIO, line: int, first: int) -> Iterator[Record]:
+        """The records from line `first` on, in a stream that starts on `line`."""
+        return self.join(itertools.islice(read_lines(stream, line), first - line, None))
+
+    def join(self, lines: Iterator[Record]) -> Iterator[Record]:
+        """Joins the lines that make one record."""
+        return lines
+
+    def skip_reason(self, text: str) -> str | None:
+        """Why a record is not a row, as the report calls it."""
+        return "empty" if _BLANK.fullmatch(text) else None
 
     @abc.abstractmethod
     def parse(self, text: str) -> dict[str, Any]:
         """A record's values by name. Raises `ValueError` with the rest of a sentence about the row."""
-
-    def resumes_at_line_end(self) -> bool:
-        """Whether the next line is a safe place to go on after a record that has no end."""
-        return True
-
-
-class UnterminatedRecordError(Exception):
-    """There is no telling where the rows after `line` begin."""
-
-    def __init__(self, line: int) -> None:
-        super().__init__(line)
-        self.line = line
 
 
 @dataclass
 class Lines(Syntax):
     """Each line that is not blank is the value of one column."""
 
-    start: int
-    column: str = ""
-
-    def find(self, data: bytes, at: int, final: bool) -> tuple[int, int] | None:
-        end = data.find(b"\n", at) + 1 or (len(data) if final else 0)
-        if not end:
-            return None
-        # 0x1A is the end-of-file mark that DOS tools still append.
-        return (at, end) if data[at:end].strip(b" \t\r\n\f\x1a") else (end, end)
+    column: str
 
     def parse(self, text: str) -> dict[str, Any]:
         return {self.column: text.removeprefix("\ufeff").rstrip("\r\n")}
 
 
-def after_mark(head: bytes) -> int:
-    """Where the text starts."""
-    at = 0
-    while head.startswith(codecs.BOM_UTF8, at):
-        at += len(codecs.BOM_UTF8)
-    return at
+def read_lines(stream: TextIO, line: int) -> Iterator[Record]:
+    """The stream's lines, numbered from `line`. Holds no more than a row's limit of any."""
+    limit = MAX_ROW_BYTES + 1
+    while text := stream.readline(limit):
+        rest = text
+        while len(rest) == limit and rest[-1] != "\n":
+            rest = stream.readline(limit)
+        yield line, text.lstrip("\ufeff") if line == 1 else text
+        line += 1
 
 
-def scan(blocks: Iterator[bytes], syntax: Syntax, *, skip: int = 0, line: int = 1) -> Iterator[Record]:
-    """The records in `blocks`, after `skip` bytes of the first. Holds about one record at a time."""
-    data, at, base, final = next(blocks, b""), skip, 0, False
-    line += data.count(b"\n", 0, at)
-    while not (final and at == len(data)):
-        if span := syntax.find(data, at, final):
-            start, end = span
-            line += data.count(b"\n", at, start)
-            if end - start > MAX_ROW_BYTES:
-                yield Record(base + start, line, data[start : start + EXCERPT_BYTES], too_long=True)
-            elif end > start:
-                yield Record(base + start, line, data[start:end])
-            line += data.count(b"\n", start, end)
-            at = end
-        elif not final and len(data) - at <= MAX_ROW_BYTES:
-            # Doubling keeps the repeated searches through one long record linear.
-            more = _take(blocks, min(len(data) - at, MAX_ROW_BYTES + at - len(data)))
-            data, at, base, final = b"".join([data[at:], *more]), 0, base + at, not more
-        elif syntax.resumes_at_line_end():
-            yield Record(base + at, line, data[at : at + EXCERPT_BYTES].partition(b"\n")[0], too_long=True)
-            while data and not (at := data.find(b"\n", at) + 1):
-                data, base = b"".join(_take(blocks, 0)), base + len(data)
-            line += 1
-        else:
-            raise UnterminatedRecordError(line)
-
-
-def _take(blocks: Iterator[bytes], size: int) -> list[bytes]:
-    """Blocks of more than `size` bytes together, or all that remain."""
-    taken = []
-    for block in blocks:
-        taken.append(block)
-        size -= len(block)
-        if size < 0:
-            break
-    return taken
+def too_long() -> ValueError:
+    return ValueError(f"does not end within {MAX_ROW_BYTES >> 20} MiB, the limit for a row")
 
 
 def fold(name: str) -> str:
     """A name without what people vary in typing it: case and spacing."""
     return " ".join(name.replace("\ufeff", "").replace("\u200b", "").split()).casefold()
+
+
+def count_wanted(names: Sequence[str], wanted: Sequence[str]) -> int:
+    return len(set(map(fold, wanted)).intersection(map(fold, names)))
 
 
 def respell(names: Sequence[str], wanted: Sequence[str]) -> list[str]:

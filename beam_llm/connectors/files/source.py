@@ -1,22 +1,26 @@
 """Files as a job's input."""
 
 import contextlib
-import hashlib
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
+from apache_beam.pvalue import TaggedOutput
 
 from beam_llm.connectors.base import Source
-from beam_llm.connectors.files.csv_header import check_delimiter
+from beam_llm.connectors.files import chunks
+from beam_llm.connectors.files.csv_layout import check_delimiter
 from beam_llm.connectors.files.decoding import check_encoding
 from beam_llm.connectors.files.documents import DocumentReader
-from beam_llm.connectors.files.formats import format_of
+from beam_llm.connectors.files.formats import input_format_of
+from beam_llm.connectors.files.listing import Listing
 from beam_llm.connectors.files.parquet import ParquetReader
+from beam_llm.connectors.files.partitions import add_partitions, partition_fields, without_stored
 from beam_llm.connectors.files.reader import Reader
 from beam_llm.connectors.files.text import TextReader
-from beam_llm.core import storage
+from beam_llm.core import progress, storage
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, did_you_mean
 from beam_llm.core.storage import File
@@ -29,6 +33,7 @@ _OPTIONS = {
     "txt": ("encoding",),
     "documents": ("encoding",),
     "parquet": (),
+    "excel": ("input_schema", "sheet"),
 }
 
 
@@ -49,24 +54,34 @@ class FileSource(Source):
         schema: pa.Schema | None = None,
         csv_delimiter: str | None = None,
         encoding: str | None = None,
+        sheet: str | None = None,
         wanted: Sequence[str] = (),
         text_column: str = "prompt",
     ) -> None:
         self.name = pattern
         self._pattern = storage.table_path(pattern)
         with storage.explained(f"read {pattern}"):
-            self._files = _find(pattern)
-            format_ = input_format or _common_format(self._files)
-            _refuse_idle(format_, input_schema=schema, csv_delimiter=csv_delimiter, encoding=encoding)
+            files = _find(pattern)
+            self._listing = Listing(self._pattern, files)
+            format_ = input_format or _common_format(files)
+            _refuse_idle(
+                format_, input_schema=schema, csv_delimiter=csv_delimiter, encoding=encoding, sheet=sheet
+            )
             encoding = None if encoding is None else check_encoding(encoding)
+            folders = partition_fields(self._pattern, files, wanted, only_wanted=schema is not None)
+            wanted = [name for name in wanted if name not in pa.schema(folders).names]
             self._reader: Reader
             if format_ == "parquet":
-                self._reader = ParquetReader(self._files)
+                self._reader = ParquetReader(files)
+            elif format_ == "excel":
+                from beam_llm.connectors.files.excel import ExcelReader
+
+                self._reader = ExcelReader(files, sheet=sheet, schema=schema, wanted=wanted)
             elif format_ == "documents":
                 self._reader = DocumentReader(encoding)
             else:
                 self._reader = TextReader(
-                    self._files,
+                    files,
                     format_,
                     schema=schema,
                     delimiter=None if csv_delimiter is None else check_delimiter(csv_delimiter),
@@ -74,29 +89,76 @@ class FileSource(Source):
                     wanted=wanted,
                     text_column=text_column,
                 )
-        self.schema = self._reader.schema
+        if format_ != "documents" and (empty := [file.path for file in files if not file.size]):
+            others = f", and so are {len(empty) - 1:,} more files" if empty[1:] else ""
+            progress.warn(f"The input {empty[0]} is empty (0 bytes){others}. Did an export fail?")
+        self.partitions = without_stored(folders, self._reader.schema)
+        self.schema = pa.schema([*self._reader.schema, *self.partitions])
 
     def version(self) -> str:
-        return hashlib.sha256(ascii(self._files).encode()).hexdigest()
+        return self._listing.digest
 
     def splits(self, limit: int | None) -> Iterator[tuple[File, Any]]:
-        return _cut(self._files, self._reader, limit)
+        return _cut(self._listing.files(), self._reader, limit)
 
     def read_split(self, split: tuple[File, Any]) -> Iterator[Block]:
-        with _unchanged(split[0]):
-            yield from self._reader.blocks(split[1])
+        file, piece = split
+        with contextlib.nullcontext() if self._reader.is_loaded(piece) else _unchanged(file):
+            for block in self._reader.blocks(piece):
+                yield add_partitions(block, file.path, self.partitions)
 
     def _list_splits(self, limit: int | None) -> beam.PTransform:
         if limit is not None:  # It counts across files, so one worker goes through them in order.
             return super()._list_splits(limit)
-        cut = beam.FlatMap(_cut, self._reader, None)
-        return "Files" >> beam.Create([[file] for file in self._files]) | "Cut" >> cut
+        return "Cut" >> _CutFiles(self._listing, self._reader)
 
     def identity(self) -> str:
         return self._pattern
 
     def places(self) -> Sequence[str]:
-        return [storage.canonical(file.path) for file in self._files]
+        return [storage.canonical(file.path) for file in self._listing.files()]
+
+
+class _CutFiles(beam.PTransform):
+    """Cuts files in parallel. A large text file is also cut in parallel within itself: see `chunks`."""
+
+    def __init__(self, listing: Listing, reader: Reader) -> None:
+        super().__init__()
+        self._listing, self._reader = listing, reader
+
+    def expand(self, begin: Any) -> Any:
+        listing, reader = self._listing, self._reader
+        files = begin | beam.Impulse() | "List" >> beam.FlatMap(lambda _: listing.files()) | beam.Reshuffle()
+        if not isinstance(reader, TextReader) or max(f.size for f in listing.files()) <= chunks.CHUNK_BYTES:
+            return files | "Whole" >> beam.FlatMap(lambda file: _cut([file], reader, None))
+        planned = files | "Plan" >> beam.FlatMap(_plan, reader).with_outputs("chunks", main="pieces")
+        spans = (
+            planned.chunks
+            | "Spread" >> beam.Reshuffle()
+            | "Count" >> beam.MapTuple(_count)
+            | beam.GroupByKey()
+            | "Stitch" >> beam.FlatMapTuple(_stitch)
+        )
+        return (planned.pieces, spans) | beam.Flatten()
+
+
+def _plan(file: File, reader: TextReader) -> Iterator[Any]:
+    with _unchanged(file):
+        planned = reader.chunks(file)
+    if planned:
+        yield from (TaggedOutput("chunks", (file, chunk)) for chunk in planned)
+    else:
+        yield from _cut([file], reader, None)
+
+
+def _count(file: File, chunk: chunks.Chunk) -> tuple[bytes, Any]:
+    with _unchanged(file):
+        return os.fsencode(file.path), (file, chunks.count(chunk))
+
+
+def _stitch(_: bytes, counted: Any) -> Iterator[Any]:
+    files, parts = zip(*counted, strict=True)
+    return ((files[0], span) for span in chunks.stitch(parts))
 
 
 def _cut(files: Sequence[File], reader: Reader, limit: int | None) -> Iterator[tuple[File, Any]]:
@@ -149,7 +211,7 @@ def _find(pattern: str) -> list[File]:
 def _common_format(files: Sequence[File]) -> str:
     examples: dict[str, str] = {}
     for file in files:
-        format_ = format_of(file.path)
+        format_ = input_format_of(file.path)
         if format_ is None:
             raise ConfigurationError(
                 f"the name of {file.path} does not tell its format. Give input_format: {', '.join(_OPTIONS)}."

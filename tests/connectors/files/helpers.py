@@ -1,9 +1,11 @@
 """Reads and writes files through the connectors."""
 
 import uuid
+from collections import Counter
+from unittest import mock
 
 from beam_llm.connectors.base import Write
-from beam_llm.connectors.files import FileSink, FileSource
+from beam_llm.connectors.files import FileSink, FileSource, chunks
 from beam_llm.core.block import to_blocks
 from beam_llm.core.row import Row
 from tests.connectors.support import rows_in
@@ -16,9 +18,32 @@ def rows_of(source, limit=None):
 
 def read(folder, name, contents, **options):
     """The rows of a file with these contents."""
-    path = folder / name
-    path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
-    return rows_of(FileSource(str(path), **options))
+    return rows_in(read_blocks(folder, name, contents, **options))
+
+
+def chunked_blocks(source, size):
+    """The blocks that workers give once each file is split into chunks of `size` bytes."""
+    with mock.patch.object(chunks, "CHUNK_BYTES", size):
+        for file in source._listing.files():
+            if planned := source._reader.chunks(file):
+                splits = [(file, span) for span in chunks.stitch(map(chunks.count, reversed(planned)))]
+            else:
+                splits = [(file, piece) for _, piece in source._reader.cut(file, None)]
+            for split in splits:
+                yield from source.read_split(split)
+
+
+def skipped_in(blocks):
+    return dict(sum((block.log.skipped for block in blocks if block.log), Counter()))
+
+
+def notes_in(blocks):
+    return " ".join(note for block in blocks if block.log for note in block.log.notes)
+
+
+def read_blocks(folder, name, contents, **options):
+    (folder / name).write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+    return list(FileSource(str(folder / name), **options).blocks())
 
 
 def values(rows):

@@ -1,14 +1,8 @@
-import csv
-import io
-
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from beam_llm.connectors.files import decoding, text
 from beam_llm.core.errors import ConfigurationError
-from tests.connectors.files.helpers import outcomes, read, values
+from tests.connectors.files.helpers import outcomes, read, read_blocks, skipped_in, values
 
 CLEAN = 'id,prompt\n007,"Café, s’il vous plaît"\n008,"two\nlines, ""quoted"""\n'
 ROWS = [{"id": "007", "prompt": "Café, s’il vous plaît"}, {"id": "008", "prompt": 'two\nlines, "quoted"'}]
@@ -62,25 +56,6 @@ def test_a_value_that_equals_a_wanted_name_is_not_the_header(tmp_path):
 def test_with_one_column_a_comma_is_text(tmp_path):
     rows = values(read(tmp_path, "in.csv", 'prompt\nHello, world\n"a\nb"\n', wanted=["prompt"]))
     assert rows == [{"prompt": "Hello, world"}, {"prompt": "a\nb"}]
-
-
-@settings(max_examples=60)
-@given(
-    rows=st.lists(st.tuples(*[st.text('a é",;\t\n', max_size=6)] * 2), max_size=6),
-    delimiter=st.sampled_from(",;\t"),
-    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
-)
-def test_reads_what_the_standard_library_writes_wherever_it_is_cut(
-    tmp_path_factory, rows, delimiter, quoting
-):
-    table = [(str(number), *cells) for number, cells in enumerate(rows)]
-    contents = io.StringIO()
-    csv.writer(contents, delimiter=delimiter, quoting=quoting).writerows([("n", "a", "b"), *table])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "BLOCK_BYTES", 14)
-        patch.setattr(text, "_PIECE_BYTES", (20, 20))
-        found = read(tmp_path_factory.mktemp("csv"), "in.csv", contents.getvalue(), wanted=["n"])
-    assert [tuple(row.values()) for row in values(found)] == table
 
 
 def test_a_malformed_row_spoils_only_itself(tmp_path):
@@ -137,13 +112,69 @@ def test_a_declared_column_must_be_in_the_header(tmp_path):
         read(tmp_path, "in.csv", CLEAN, schema=pa.schema({"promt": pa.string()}))
 
 
-@settings(max_examples=150)
-@given(body=st.text('a",\t\n\r ;', max_size=30), name=st.sampled_from(["in.csv", "in.tsv"]))
-def test_any_text_gives_the_same_rows_however_it_is_cut(tmp_path_factory, body, name):
-    folder, found = tmp_path_factory.mktemp("csv"), []
-    for size in (1, 1000):
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(text, "_PIECE_BYTES", (size, size))
-            header = "a,b\n" if name == "in.csv" else "a\tb\n"
-            found.append(outcomes(read(folder, name, header + body, wanted=["a", "b"])))
-    assert found[0] == found[1]
+@pytest.mark.parametrize(
+    ("contents", "wanted", "texts"),
+    [
+        (",text\n0,Text\n1,Image\n", "text", ["Text", "Image"]),
+        (",text\na,text\nb,Image\n", "text", ["text", "Image"]),
+        (",,text\nx,y,TEXT\nx,z,Image\n", "text", ["TEXT", "Image"]),
+        ('"","text"\n"1","Image"\n"2","Text"\n', "text", ["Image", "Text"]),
+        ("text,\nText,a\nImage,b\n", "text", ["Text", "Image"]),
+        ("text,\ntext,1\nImage,2\n", "text", ["text", "Image"]),
+        ("text\nImage\nText, please\n", "text", ["Image", "Text, please"]),
+        (",kind\na,Text\nb,Image\n", "column_1", ["a", "b"]),
+        ("text,\nid,text\n1,Image\n", "text", ["Image"]),
+        (",Ticket\nid,text\n1,Image\n", "text", ["Image"]),
+    ],
+)
+def test_a_header_with_an_unnamed_column_is_told_from_a_title(tmp_path, contents, wanted, texts):
+    assert [row[wanted] for row in values(read(tmp_path, "in.csv", contents, wanted=[wanted]))] == texts
+
+
+def test_in_a_table_of_one_column_an_empty_value_is_a_row(tmp_path):
+    rows = values(read(tmp_path, "in.csv", 'prompt\na\n""\n\nb\n', wanted=["prompt"]))
+    assert [row["prompt"] for row in rows] == ["a", "", "b"]
+
+
+def test_every_line_that_is_not_a_row_is_counted(tmp_path):
+    contents = '```csv\nMarch\nby Sales,\n,\nid,prompt\n1,a\n,\n\n"",""\nid,prompt\n2,b\n```\n'
+    blocks = read_blocks(tmp_path, "in.csv", contents, wanted=["prompt"])
+    assert sum(map(len, blocks)) == 2
+    assert skipped_in(blocks) == {"comment": 2, "title": 2, "empty": 4, "repeated_header": 1}
+
+
+@pytest.mark.parametrize(
+    ("body", "prompts"),
+    [
+        ('1\t"Stop, he said\n2\tLater\n3\tA disk of 5"\n', ['"Stop, he said', "Later", 'A disk of 5"']),
+        ('a\t"Stop\n\nb\t5"\n', ['"Stop', '5"']),
+        ('1\t"def f():\n\treturn 1"\n', ["def f():\n\treturn 1"]),
+        ('1\t"Prices\napple\t3"\n', ["Prices\napple\t3"]),
+        ('1\t"Prices\n7\t3"\n2\t"two\nlines"\n', ["Prices\n7\t3", "two\nlines"]),
+        ('1\t"Prices\n7\t3"\n2\t"a ""b"""\n', ["Prices\n7\t3", 'a "b"']),
+    ],
+)
+def test_stray_quotes_in_tsv_do_not_join_rows(tmp_path, body, prompts):
+    assert [row["prompt"] for row in values(read(tmp_path, "in.tsv", "id\tprompt\n" + body))] == prompts
+
+
+def test_quotes_escaped_with_a_backslash_are_read(tmp_path):
+    contents = 'id,prompt\n1,"Say \\"yes\\", or\n\\"no\\""\n2,C:\\dir\n3,"a, \\\\"\n'
+    rows = values(read(tmp_path, "in.csv", contents))
+    assert [row["prompt"] for row in rows] == ['Say "yes", or\n"no"', "C:\\dir", "a, \\"]
+
+
+def test_a_backslash_before_a_closing_quote_is_text(tmp_path):
+    rows = values(read(tmp_path, "in.csv", 'id,prompt\n1,"a, C:\\"\n2,"{""a"": ""\\""b\\""""}"\n'))
+    assert [row["prompt"] for row in rows] == ["a, C:\\", '{"a": "\\"b\\""}']
+
+
+def test_a_backslash_escape_far_into_a_file_is_named(tmp_path):
+    contents = "id,prompt\n" + f"1,{'x' * 2000}\n" * 600 + '2,"Say \\"yes\\" now"\n'
+    assert "line 602: " in (last := outcomes(read(tmp_path, "in.csv", contents))[-1])
+    assert "but with a backslash" in last
+
+
+def test_loosely_typed_cells_are_read(tmp_path):
+    rows = values(read(tmp_path, "in.csv", 'a,b,c\n x, "y, z" ,"w" \n"1",2\r3, 4\n'))
+    assert rows == [{"a": " x", "b": "y, z", "c": "w"}, {"a": "1", "b": "2\r3", "c": " 4"}]

@@ -2,15 +2,25 @@ import gzip
 import json
 import math
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from beam_llm.connectors.files import FileSource, decoding, records, text
+from beam_llm.connectors.files import FileSource, decoding, records, survey
 from beam_llm.core.arrow import fit_arrow
 from beam_llm.core.errors import ConfigurationError
-from tests.connectors.files.helpers import outcomes, read, rows_of, save, values
+from tests.connectors.files.helpers import (
+    notes_in,
+    outcomes,
+    read,
+    read_blocks,
+    rows_of,
+    save,
+    skipped_in,
+    values,
+)
 from tests.core.test_arrow import json_values
 
 ROWS = [{"id": "007", "prompt": 'Café "]}'}, {"id": "008", "prompt": "two\nlines\u2028"}]
@@ -36,8 +46,11 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
         json.dumps(ROWS),
         json.dumps(ROWS, indent=2),
         "\n".join(json.dumps(row, indent=2) for row in ROWS),
+        json.dumps({"data": ROWS}),
+        json.dumps({"id": 1, "tags": [{"name": "x"}], "result": {"items": ROWS}, "next": [2]}, indent=2),
+        pd.DataFrame(ROWS).to_json(orient="table", index=False),
     ],
-    ids=range(15),
+    ids=range(18),
 )
 def test_every_spelling_gives_the_same_rows(tmp_path, name, contents):
     assert values(read(tmp_path, name, contents, wanted=["prompt"])) == ROWS
@@ -49,7 +62,7 @@ def test_values_come_out_as_they_went_in(tmp_path_factory, column, name):
     path, rows = tmp_path_factory.mktemp("json") / name, [{"x": value} for value in column]
     path.write_text(json.dumps(rows) if name == "a.json" else "\n".join(map(json.dumps, rows)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "BLOCK_BYTES", 7)
+        patch.setattr(decoding, "HEAD_SIZE", 7)
         source = FileSource(str(path))
         found = values(rows_of(source))
     save(path.with_name("out.jsonl"), source.schema, found)
@@ -79,7 +92,7 @@ def test_the_schema_covers_every_row(tmp_path):
 
 
 def test_what_a_sample_did_not_foresee_goes_to_the_overflow_column(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "SAMPLE_BYTES", 200)
+    monkeypatch.setattr(survey, "SAMPLE_BYTES", 200)
     rows = values(read(tmp_path, "in.jsonl", '{"id": 1}\n' * 9 + '{"id": "x", "new": 2}'))
     assert rows[0] == {"id": 1, "_overflow": None}
     assert rows[-1] == {"id": None, "_overflow": {"id": "x", "new": 2}}
@@ -124,10 +137,8 @@ def test_nesting_has_a_limit(tmp_path, depth):
     assert "line 2: the row is nested more than 100 deep" in rows[1].error.message
 
 
-@pytest.mark.parametrize("block", [16, 4096])
-def test_a_row_over_the_size_limit_is_skipped_with_an_error(tmp_path, monkeypatch, block):
+def test_a_row_over_the_size_limit_is_skipped_with_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(records, "MAX_ROW_BYTES", 100)
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", block)
     long = json.dumps({"a": "x" * 1000})
     found = outcomes(read(tmp_path, "in.jsonl", f'{{"a": "1"}}\n{long}\n{{"a": "3"}}\n{long}'))
     assert found[::2] == [{"a": "1"}, {"a": "3"}]
@@ -149,3 +160,69 @@ def test_a_declared_schema_converts_and_selects(tmp_path):
         'line 2: the row has a value in "n" that is not int8: {"n": 300}',
         'line 3: the row has a value in "n" that is not int8: {"n": 1.5}',
     ]
+
+
+def test_comments_and_blank_lines_are_counted(tmp_path):
+    assert skipped_in(read_blocks(tmp_path, "in.jsonl", f"// a\n\n{LINES}# b\n")) == {
+        "comment": 2,
+        "empty": 1,
+    }
+
+
+def test_a_wrapped_array_may_be_larger_than_a_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "MAX_ROW_BYTES", 100)
+    monkeypatch.setattr(decoding, "HEAD_SIZE", 64)
+    contents = json.dumps({"data": ROWS * 50, "total": 100})
+    assert values(read(tmp_path, "in.json", contents, wanted=["prompt"])) == ROWS * 50
+
+
+@pytest.mark.parametrize(
+    ("rows", "wanted"),
+    [
+        ([{"data": ROWS}], "data"),
+        ([{"prompt": "a", "shots": ROWS}], "prompt"),
+        ([{"shots": ROWS}, {"prompt": "a"}], "prompt"),
+    ],
+)
+def test_a_rows_own_array_is_not_taken_for_the_table(tmp_path, rows, wanted):
+    found = values(read(tmp_path, "in.json", "\n".join(map(json.dumps, rows)), wanted=[wanted]))
+    assert [row[wanted] for row in found] == [row.get(wanted) for row in rows]
+
+
+def test_rows_under_two_keys_are_refused(tmp_path):
+    with pytest.raises(ConfigurationError, match='rows under "train", and more after them'):
+        read(tmp_path, "in.json", json.dumps({"train": ROWS, "test": ROWS}), wanted=["prompt"])
+
+
+@pytest.mark.parametrize("indent", [0, 2])
+@pytest.mark.parametrize("orient", ["columns", "index", "split"])
+def test_pandas_other_layouts_name_the_one_to_write(tmp_path, orient, indent):
+    with pytest.raises(ConfigurationError, match='orient="records"'):
+        read(tmp_path, "in.json", pd.DataFrame(ROWS).to_json(orient=orient, indent=indent), wanted=["prompt"])
+
+
+@pytest.mark.parametrize("column", [["a", "b"], {"x": "a", "y": "b"}])
+def test_one_row_that_may_be_a_tables_columns_gets_a_note(tmp_path, column):
+    [block] = read_blocks(tmp_path, "in.json", json.dumps({"prompt": column}), wanted=["prompt"])
+    assert block.values() == [{"prompt": column}]
+    assert 'orient="records"' in notes_in([block])
+
+
+@pytest.mark.parametrize(
+    ("wanted", "searched", "is_added", "warning"),
+    [
+        (["hint"], 10_000, True, ""),
+        (["id", "nested"], 10_000, False, ""),
+        (["id", "hint"], 400, True, "null wherever a row lacks it"),
+        (["id", "idd"], 400, False, "name it in input_schema"),
+        (["hint"], 400, False, "name it in input_schema"),
+    ],
+)
+def test_a_wanted_key_beyond_the_sample(tmp_path, monkeypatch, caplog, wanted, searched, is_added, warning):
+    monkeypatch.setattr(survey, "SAMPLE_BYTES", 200)
+    monkeypatch.setattr(survey, "SEARCH_BYTES", searched)
+    contents = '{"id": 1}\n' * 9 + '{"id": 2, "hint": {"nested": 1}}'
+    last = values(read(tmp_path, "in.jsonl", contents, wanted=wanted))[-1]
+    assert last.get(wanted[-1]) == ({"nested": 1} if is_added else None)
+    assert (wanted[-1] in last, bool(caplog.text)) == (is_added, bool(warning))
+    assert warning in caplog.text

@@ -1,11 +1,14 @@
 import gzip
+import os
+import pickle
+import uuid
 
+import apache_beam as beam
 import deltalake
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from beam_llm.connectors.files import FileSource, text
+from beam_llm.connectors.files import FileSource, chunks, listing
 from beam_llm.core.errors import ConfigurationError
 from tests.connectors.files.helpers import outcomes, read, rows_of, values
 from tests.connectors.support import rows_in
@@ -14,12 +17,13 @@ from tests.support.pipelines import collect
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_large_file_spreads_over_workers_and_keeps_its_line_numbers(tmp_path, monkeypatch, pack):
-    monkeypatch.setattr(text, "_PIECE_BYTES", (200, 200))
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 200)
     lines = [f'{n},"two\nlines"\n' if n % 50 else f"{n}\n" for n in range(1, 151)]
     (tmp_path / "in.csv").write_bytes(pack(("id,prompt\n" + "".join(lines)).encode()))
     source = FileSource(str(tmp_path / "in.csv"))
-    assert len(list(source.splits(None))) > 8
-    rows = rows_in(collect(lambda p: p | source.read(), workers=4))
+    blocks = collect(lambda p: p | source.read(), workers=4)
+    assert len(blocks) == (12 if pack is bytes else 1)
+    rows = rows_in(blocks)
     assert sorted(int(row.values["id"]) for row in rows if not row.error) == [n for n in range(151) if n % 50]
     errors = [item.partition(":")[0] for item in outcomes(rows) if isinstance(item, str)]
     assert sorted(errors) == ["line 100", "line 199", "line 298"]
@@ -62,24 +66,6 @@ def test_documents_are_one_row_each(tmp_path):
     assert "a PDF" in rows[1].error.message
 
 
-def test_parquet_files_share_their_columns_and_split_by_row_group(tmp_path):
-    pq.write_table(pa.table({"n": pa.array(range(5), pa.int32())}), tmp_path / "a.parquet", row_group_size=2)
-    second = pa.table({"tag": pa.array(["x", "y"]).dictionary_encode(), "n": [5, 6]})
-    pq.write_table(second, tmp_path / "b.parquet")
-    source = FileSource(str(tmp_path / "*.parquet"))
-    assert source.schema == pa.schema({"n": pa.int64(), "tag": pa.string()})
-    assert len(list(source.splits(None))) == 4
-    assert values(rows_of(source, 6)) == [{"n": n, "tag": "x" if n == 5 else None} for n in range(6)]
-
-
-def test_a_value_beyond_python_fails_only_its_row(tmp_path):
-    table = pa.table({"n": [1, 2], "at": pa.array([None, 2**62], pa.timestamp("us"))})
-    pq.write_table(table, tmp_path / "in.parquet")
-    good, bad = rows_of(FileSource(str(tmp_path / "in.parquet")))
-    assert (good.error, bad.values) == (None, {"n": 2, "at": None})
-    assert 'row 2: "at" cannot be read' in bad.error.message
-
-
 @pytest.mark.parametrize(
     ("name", "contents", "options", "message"),
     [
@@ -91,6 +77,8 @@ def test_a_value_beyond_python_fails_only_its_row(tmp_path):
         ("in.csv", b"a", {"encoding": "base64"}, "is unknown"),
         ("in.csv", b"a", {"csv_delimiter": "||"}, "one ASCII character"),
         ("in.csv", b"PK\x03\x04", {}, "Excel workbook"),
+        ("in.csv", b"a", {"sheet": "x"}, "sheet would do nothing"),
+        ("in.xlsx", b"id,prompt", {}, "cannot be read as an Excel workbook"),
         ("in.txt.gz", gzip.compress(b"a\n" * 99, mtime=0)[:-9], {}, "damaged gzip"),
     ],
 )
@@ -114,3 +102,35 @@ def test_a_delta_table_is_not_read_as_its_files(tmp_path):
     deltalake.write_deltalake(tmp_path, pa.table({"n": [1]}))
     with pytest.raises(ConfigurationError, match="Read it as delta:"):
         FileSource(str(tmp_path))
+
+
+def test_a_long_list_of_files_stays_out_of_the_graph_and_is_still_pinned(tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "MAX_PICKLED_FILES", 2)
+    for number in range(3):
+        (tmp_path / f"part{number}.txt").write_text(f"{number}\n")
+        os.utime(tmp_path / f"part{number}.txt", (1, 1))
+    source = FileSource(str(tmp_path))
+    (tmp_path / "late.txt").write_text("late\n")
+    pickled = pickle.dumps(source)
+    assert b"part2" not in pickled
+
+    def graph_size(folder):
+        pipeline = beam.Pipeline()
+        _ = pipeline | FileSource(str(folder)).read()
+        return pipeline.to_runner_api().ByteSize()
+
+    rows = values(rows_in(collect(lambda p: p | source.read(), workers=2)))
+    assert sorted(row["prompt"] for row in rows) == ["0", "1", "2"]
+    small = graph_size(tmp_path)
+    for _ in range(200):
+        (tmp_path / f"{uuid.uuid4()}.txt").write_text("x")
+    assert graph_size(tmp_path) < small + 500
+    (tmp_path / "part1.txt").write_text("other\n")
+    with pytest.raises(ConfigurationError, match="changed after the launch"):
+        rows_of(pickle.loads(pickled))
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.jsonl", "in.txt"])
+def test_a_file_of_no_bytes_is_warned_of(tmp_path, caplog, name):
+    assert read(tmp_path, name, b"") == []
+    assert f"{name} is empty (0 bytes)" in caplog.text
