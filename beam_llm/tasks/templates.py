@@ -55,7 +55,9 @@ class _Environment(Sandbox):
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        if isinstance(obj, Mapping) and isinstance(argument, str) and argument not in obj:
+        # Python's own names go on to the sandbox, which refuses the template.
+        is_field = isinstance(argument, str) and not argument.startswith("__")
+        if is_field and isinstance(obj, Mapping) and argument not in obj:
             return self.undefined(f'there is no field "{argument}"')
         return super().getitem(obj, argument)
 

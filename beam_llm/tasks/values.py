@@ -111,6 +111,8 @@ class TemplateMap(dict[Any, Any]):
 
 def for_template(value: Any) -> Any:
     """The value with None for NaN, and an object for each map that does not repeat a key."""
+    if type(value) is str:
+        return value
     if isinstance(value, MapPairs):
         pairs = [
             (key if isinstance(key, str | int | float) else str(key), for_template(v)) for key, v in value

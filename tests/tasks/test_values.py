@@ -121,6 +121,11 @@ def test_a_name_is_a_field_whatever_python_or_jinja_mean_by_it(printed, template
     assert printed([{"order": {"id": 2, "values": 5}, "self": "me", "items": 3}], template) == [expected]
 
 
+def test_pythons_own_attributes_are_still_refused(printed):
+    with pytest.raises(ConfigurationError, match="is not allowed"):
+        printed([{"order": {"id": 2}}], "{{ order.__class__ }}")
+
+
 @pytest.mark.parametrize("template", ["{{ self }}", "{{ row.items }}"])
 def test_such_a_name_is_checked_at_launch(printed, template):
     with pytest.raises(ConfigurationError, match="is not in the table"):
