@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test test-slow test-real test-rest test-wheel chaos lint bench peers install model engine
+.PHONY: demo test test-slow test-real test-rest test-wheel chaos fuzz cloud-check lint generated lock bench peers install model engine
 
 demo: engine
 	$(BIN)/beam-llm run --input examples/data/questions.jsonl --output out/answers.jsonl --model $(MODEL) \
@@ -32,12 +32,33 @@ PART ?= 1/1
 chaos: install
 	CHAOS_PART=$(PART) $(BIN)/pytest -q -s tests/chaos
 
+# A minute for each parser.
+fuzz: install
+	$(BIN)/python -m tests.fuzz
+
+# Spends about $1 in a Google Cloud project, and asks first: make cloud-check PROJECT=my-project
+cloud-check: install
+	$(BIN)/uv venv --quiet --allow-existing --python 3.11 .venv-cloud
+	$(BIN)/uv pip install --quiet --python .venv-cloud -c docker/requirements.lock --editable .
+	.venv-cloud/bin/python scripts/cloud_check.py --project '$(PROJECT)' $(ARGS)
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/deptry beam_llm pipelines
 	UV=$(BIN)/uv docker/lock.sh --check
+
+generated: install
+	$(BIN)/python -m beam_llm.cli.reference > docs/options.md
+	$(BIN)/beam-llm template metadata batch > pipelines/batch_inference_metadata.json
+	$(BIN)/beam-llm template metadata streaming > pipelines/streaming_inference_metadata.json
+
+# Keeps the versions that are locked. To raise them: make lock ARGS=--upgrade
+lock:
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+	  --quiet --no-header --no-annotate --output-file requirements.lock $(ARGS)
+	UV=$(BIN)/uv docker/lock.sh $(ARGS)
 
 # For its options: make bench ARGS=--help
 bench: engine
@@ -50,10 +71,10 @@ peers: install
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
-	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -r requirements.lock --editable '.[dev]'
 	touch $@
 
 # Tests reach loopback only, so their model is downloaded first.

@@ -11,7 +11,7 @@ from beam_llm.job.dataflow_run import FOLDER_OPTION
 from beam_llm.job.spec import LAUNCH_OPTIONS, STREAM_ONLY, JobSpec
 
 _BATCH_ONLY = (
-    *("input_query", "input_format", "csv_delimiter", "encoding", "limit"),
+    *("input_query", "input_format", "sheet", "csv_delimiter", "encoding", "limit"),
     *("table_operation", "run_id", "max_error_rate", "report", "flex_start", "escape_formulas"),
 )
 _DESCRIPTIONS = {
