@@ -181,6 +181,7 @@ def _refusal(response: Posted, data: bytes, poster: Poster, model_name: str) -> 
     too_long = (
         error.get("param") in ("input_tokens", "input_text")
         or error.get("code") == "context_length_exceeded"
+        or error.get("type") == "exceed_context_size_error"  # llama.cpp
         or "maximum context length" in said
     )
     return Reply(error=RowError("prompt_too_long" if too_long else "rejected", message), refused=True)

@@ -1,6 +1,6 @@
 """Tells the ways of writing a schema apart, and sends each through the same steps.
 
-jsonschema is slow to import, so `flatten` is imported only when a schema needs it.
+jsonschema is slow to import, so `drafts` and `flatten` are imported only when a schema needs them.
 """
 
 import json
@@ -21,21 +21,28 @@ from beam_llm.schemas.paths import refusal
 from beam_llm.schemas.spark import from_ddl, from_spark_json, is_spark_json
 
 _SHAPING_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+# What APIs put around a schema: a response format, or the definition of a function or a tool.
+_WRAPPER_TYPES = ("json_schema", "json_object", "function")
+_WRAPPER_KEYS = (
+    *("response_format", "json_schema", "schema"),
+    *("function", "parameters", "input_schema", "inputSchema"),
+)
 
 
 def compile_schema(spec: Any) -> OutputSchema:
     """Compiles a pydantic model, a JSON Schema, Spark DDL, a Spark type, or an Arrow type or schema."""
     if isinstance(spec, OutputSchema):
         return spec
-    from beam_llm.schemas.flatten import flatten
-
     read = _read(spec)
     if isinstance(read, pa.DataType):
         plain_type(read)  # Refuses empty structs and repeated names, which JSON Schema would hide.
     document = to_json_schema(read) if isinstance(read, pa.DataType) else read
-    flat = flatten(document)
+    flat = _flatten(document)
+    arrow_type = stored_type(flat)
+    if _is_python_type(spec):
+        python_types.check_defaults(spec, arrow_type)
     return JsonAnswers(
-        arrow_type=stored_type(flat),
+        arrow_type=arrow_type,
         constraint=constraint(flat),
         prompt_text=json.dumps(document, ensure_ascii=False),
         choices=None,
@@ -64,11 +71,7 @@ def column_type(spec: Any) -> pa.DataType:
     if isinstance(spec, OutputSchema):
         return spec.arrow_type
     read = _read(spec)
-    if isinstance(read, pa.DataType):
-        return plain_type(read)
-    from beam_llm.schemas.flatten import flatten
-
-    return stored_type(flatten(read))
+    return plain_type(read) if isinstance(read, pa.DataType) else stored_type(_flatten(read))
 
 
 def table_schema(spec: Any) -> pa.Schema:
@@ -79,6 +82,16 @@ def table_schema(spec: Any) -> pa.Schema:
     if not pa.types.is_struct(arrow_type):
         raise refusal("", f'must list columns, but is {arrow_type}. Write, say, "id bigint, text string".')
     return pa.schema(list(arrow_type))
+
+
+def _flatten(document: Document) -> Document:
+    from beam_llm.schemas.drafts import standardize
+    from beam_llm.schemas.flatten import flatten
+
+    try:
+        return flatten(standardize(document))
+    except RecursionError:
+        raise refusal("", "is nested too deeply. Use a flatter one.") from None
 
 
 def _is_python_type(spec: Any) -> bool:
@@ -99,6 +112,12 @@ def _read(spec: Any) -> pa.DataType | Document:
             return _read_text(spec)
         if isinstance(spec, Mapping):
             return _read_mapping(spec)
+        if isinstance(spec, bool):
+            return {} if spec else {"enum": []}
+        if isinstance(spec, list) and spec and all(isinstance(tool, Mapping) for tool in spec):
+            if len(spec) > 1:
+                raise refusal("", f"is a list of {len(spec)} definitions. Give one of them.")
+            return _read_mapping(spec[0])
         if hasattr(spec, "jsonValue") and not isinstance(spec, type):
             return from_spark_json(spec.jsonValue())
     except RecursionError:
@@ -114,16 +133,26 @@ def _read_text(text: str | os.PathLike[str]) -> pa.DataType | Document:
     if not isinstance(text, str) or re.fullmatch(r"[^\s<{]+\.(json|ddl|sql|txt)", text):
         raise refusal("", f'"{text}" is a path. Give its content, or use output_schema_file.')
     text = text.removeprefix("\ufeff").strip()
-    if not text.startswith(("{", '"')):
+    if not text.startswith(("{", "[", '"')) and text not in ("true", "false"):
         return from_ddl(text)
     try:
         parsed = json.loads(text)
-    except json.JSONDecodeError as error:
+    except ValueError as error:
         raise refusal("", f"starts like JSON, but is not: {error}. Check its quotes and commas.") from None
-    return from_ddl(parsed) if isinstance(parsed, str) else _read_mapping(parsed)
+    return from_ddl(parsed) if isinstance(parsed, str) else _read(parsed)
 
 
 def _read_mapping(mapping: Mapping[str, Any]) -> pa.DataType | Document:
+    if mapping.get("type") in _WRAPPER_TYPES or not _SHAPING_KEYWORDS & mapping.keys():
+        inside = [mapping[key] for key in _WRAPPER_KEYS if isinstance(mapping.get(key), Mapping)]
+        if len(inside) == 1:
+            return _read_mapping(inside[0])
+        if mapping.get("type") == "json_object":
+            return {"type": "object"}
+        if mapping.get("type") in _WRAPPER_TYPES:
+            raise refusal(
+                "", f'is a "{mapping["type"]}" definition with no single schema in it. Give the schema.'
+            )
     if is_spark_json(mapping):
         return from_spark_json(mapping)
     if mapping and not _SHAPING_KEYWORDS & mapping.keys():

@@ -3,6 +3,7 @@
 vLLM refuses a whole request over one keyword that it lacks, so only those known to work are sent.
 """
 
+import itertools
 import math
 import re
 from typing import Any
@@ -10,8 +11,11 @@ from typing import Any
 import pyarrow as pa
 
 from beam_llm.core.arrow import integer_range
-from beam_llm.schemas.arrow import INTEGERS, Document, decimal_schema
+from beam_llm.core.errors import RowError
+from beam_llm.core.request import encode
+from beam_llm.schemas.arrow import INTEGERS, Document, decimal_schema, stored_type
 from beam_llm.schemas.paths import child, refusal
+from beam_llm.schemas.values import coerce
 
 _FORMATS = {
     *("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"),
@@ -24,7 +28,18 @@ _LOCAL_PATTERNS = {"time": _CLOCK, "time-local": _CLOCK, "date-time-local": f"{_
 # Lookarounds, flags, back-references, boundaries, Unicode classes and possessive repeats.
 _UNSUPPORTED_REGEX = re.compile(r"\(\?(?!:|P<)|\\[1-9bBAZzpPNUk]|[*+?}]\+|\{,|\x00")
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
+_RAW_CONTROL = re.compile(r"\\.|[\x00-\x1f]", re.DOTALL)
+_TOKEN = re.compile(r"\\x..|\\u....|\\.|\[(?:\\.|[^\]\\])*\]|\{[0-9]+,?[0-9]*\}|.")
+# What JSON must escape, half of a character, a class that starts with "]", and a brace that counts nothing.
+_UNSENDABLE_TOKEN = re.compile(
+    r'\\?"|\\[\\nrtfva0]|\\(x|u00)([01].|22|5[cC])|\\u[dD][89abAB]..|\[\^?\]|\{'
+    r'|\[("|\\["\\nrtfv])+\]'
+)
 _INT64 = integer_range(pa.int64())
+_RANGES = (
+    *itertools.product(("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")),
+    *((f"min{what}", f"max{what}") for what in ("Length", "Items", "Properties")),
+)
 _MOST_LEVELS = 64
 _ANY_JSON = {
     "anyOf": [
@@ -36,32 +51,49 @@ _ANY_JSON = {
 
 
 def constraint(schema: Document) -> Document:
-    """The request's fields for a flattened schema. Both of vLLM's APIs take them, as other servers do."""
+    """The request's fields for a flattened schema. Fingerprints hold them, so fixes go in `sendable`."""
     # vLLM would read an empty schema as no constraint at all.
     kept = _enforceable(schema, "") or _ANY_JSON
     if _depth(kept) > _MOST_LEVELS:
         raise refusal(
             "", f"is nested too deeply: vLLM takes {_MOST_LEVELS} levels of JSON. Use a flatter one."
         )
-    return response_format(kept)
+    return request_forms(kept)[0]
 
 
-def response_format(schema: Document) -> Document:
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
+def request_forms(schema: Document) -> list[Document]:
+    """The standard field, and then the one that llama.cpp's completions API reads in its place."""
+    standard = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    return [{"response_format": standard}, {"json_schema": schema}]
 
 
-def without_lengths(schema: Any) -> Any:
-    """An enforceable schema, less each string's `minLength` and `maxLength`.
+def sendable(schema: Any, patterns: bool) -> Any:
+    """An enforceable schema, less the rules for strings that would do harm. Validation still has them.
 
-    Under those keywords xgrammar allows no escape, so the model could write no quote and no newline.
-    It allows none under a pattern either, so lengths are left to validation.
+    Under `minLength` and `maxLength` xgrammar allows no escape, so the model could write no quote and no
+    newline. Each server has its own dialect of patterns, so they can all be left out.
     """
     if isinstance(schema, list):
-        return list(map(without_lengths, schema))
+        return [sendable(inner, patterns) for inner in schema]
     if not isinstance(schema, dict) or isinstance(schema.get("enum"), list):
         return schema
-    dropped = ("minLength", "maxLength") if schema.get("type") == "string" else ()
-    return {key: without_lengths(inner) for key, inner in schema.items() if key not in dropped}
+    if schema.get("type") != "string":
+        return {key: sendable(inner, patterns) for key, inner in schema.items()}
+    pattern = _sendable_pattern(schema["pattern"]) if patterns and "pattern" in schema else None
+    return _keep(schema, "type", "format") | ({"pattern": pattern} if pattern else {})
+
+
+def _sendable_pattern(pattern: str) -> str | None:
+    """xgrammar matches a pattern against the JSON text, where a quote or a newline would end the string."""
+    pattern = _RAW_CONTROL.sub(lambda found: _escape(found[0]), pattern)
+    tokens = _TOKEN.findall(pattern)
+    return None if any(map(_UNSENDABLE_TOKEN.fullmatch, tokens)) else pattern
+
+
+def _escape(token: str) -> str:
+    if token[-1] >= " ":
+        return token
+    return {"\n": r"\n", "\r": r"\r", "\t": r"\t"}.get(token[-1], rf"\x{ord(token[-1]):02x}")
 
 
 def _depth(value: object) -> int:
@@ -77,14 +109,28 @@ def _enforceable(schema: Document, path: str) -> Document:
     if "type" not in schema:
         return {}
     if "enum" in schema:
+        _check_enum(schema, path)
         return _keep(schema, "type", "enum")
     rules = {"object": _object, "array": _array, "string": _string, "integer": _integer, "number": _number}
     rule = rules.get(schema["type"])
     kept = {"type": schema["type"], **(rule(schema, path) if rule else {})}
-    for low, high in (("minimum", "maximum"), ("minLength", "maxLength"), ("minItems", "maxItems")):
-        if kept.get(low, -math.inf) > kept.get(high, math.inf):
-            raise refusal(path, f"allows no value, since its {low} is above its {high}. Correct one.")
+    for low, high in _RANGES:
+        lowest, highest = kept.get(low, -math.inf), kept.get(high, math.inf)
+        if lowest > highest or (lowest == highest and "exclusive" in low + high):
+            raise refusal(path, f"allows no value between its {low} and its {high}. Correct one.")
     return kept
+
+
+def _check_enum(schema: Document, path: str) -> None:
+    if schema["type"] == "null":
+        return
+    arrow_type = stored_type(schema, path)
+    try:
+        encode(schema["enum"])
+        for value in schema["enum"]:
+            coerce(value, arrow_type)
+    except (ValueError, RowError) as error:
+        raise refusal(path, f"lists a value that its column cannot hold ({error}). Remove it.") from None
 
 
 def _keep(schema: Document, *keys: str) -> Document:
@@ -92,8 +138,8 @@ def _keep(schema: Document, *keys: str) -> Document:
 
 
 def _counts(schema: Document, *keys: str) -> Document:
-    """JSON Schema takes 2.0 for 2, but xgrammar does not."""
-    return {key: int(count) for key, count in _keep(schema, *keys).items()}
+    """JSON Schema takes 2.0 for 2, but xgrammar does not. Nor does it take a count beyond 64 bits."""
+    return {key: int(count) for key, count in _keep(schema, *keys).items() if count <= _INT64[-1]}
 
 
 def _object(schema: Document, path: str) -> Document:
@@ -119,6 +165,8 @@ def _object(schema: Document, path: str) -> Document:
 
 def _array(schema: Document, path: str) -> Document:
     kept, items = _counts(schema, "minItems", "maxItems"), schema.get("items", {})
+    if items is False and kept.get("minItems", 0) > len(schema["prefixItems"]):
+        raise refusal(path, "allows no value, since it lists fewer items than its minItems. Correct one.")
     if schema["prefixItems"]:
         kept["prefixItems"] = [_enforceable(item, f"{path}[]") for item in schema["prefixItems"]]
     return {**kept, "items": False if items is False else _enforceable(items, f"{path}[]")}
@@ -162,6 +210,10 @@ def _integer(schema: Document, path: str) -> Document:
         low = max(low, math.floor(schema["exclusiveMinimum"]) + 1)
     if "exclusiveMaximum" in schema:
         high = min(high, math.ceil(schema["exclusiveMaximum"]) - 1)
+    if low > high:
+        raise refusal(
+            path, "allows no value, since no integer of its column is within its bounds. Widen them."
+        )
     bounds = {"minimum": low, "maximum": high}
     return {key: bound for key, bound in bounds.items() if _INT64[0] < bound < _INT64[-1]}
 

@@ -1,25 +1,19 @@
-"""Rewrites a JSON Schema in a small dialect that both the Arrow type and the constraint are read from.
+"""Rewrites a standardized schema in a small dialect that the Arrow type and the constraint are read from.
 
-In that dialect a schema is `{}`, or `{"anyOf": [...]}`, or has a single `type`. It has no `$ref`,
+In that dialect a schema is `{}`, or `{"anyOf": [...]}`, or has a single `type`. It has no
 `allOf`, `oneOf` or `const`. It may be looser than the original, which answers are still checked against.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
-from jsonschema.validators import validator_for
-from referencing import Registry, Resource
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012, specification_with
-
 from beam_llm.schemas.arrow import Document
+from beam_llm.schemas.drafts import UNCHECKED, Budget
 from beam_llm.schemas.paths import child, refusal
 
-# References can multiply a short schema beyond any memory.
-_MOST_PARTS = 20_000
-_MOST_LEVELS = 48
-_TOO_DEEP = "is nested too deeply. Use a flatter one."
 _TYPE_NAMES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_SOMETIMES_REQUIRED = "x-sometimes-required"
+_SHAPING_KEYWORDS = {"type", "enum", "properties", "items", "anyOf"}
 _IMPLIED_TYPES = {
     "properties": "object",
     "additionalProperties": "object",
@@ -29,114 +23,87 @@ _IMPLIED_TYPES = {
 }
 
 
-def flatten(document: Document) -> Document:
-    """Checks `document`, and gives it in the small dialect. Nothing is ever fetched."""
-    if not isinstance(document.get("$schema", ""), str):
-        raise refusal("", 'is not valid JSON Schema: its "$schema" must be a URL. Leave it out.')
-    try:
-        validator_for(document, Draft202012Validator).check_schema(document)
-    except RecursionError:
-        raise refusal("", _TOO_DEEP) from None
-    except SchemaError as error:
-        place = "/".join(map(str, error.absolute_path))
-        raise refusal("", f'is not valid JSON Schema: at "{place}", {error.message}.') from None
-    draft = specification_with(document.get("$schema", ""), default=DRAFT202012)
-    root = draft.create_resource(document)
-    resolver = Registry().resolver_with_root(root)
-    _check_references(root, resolver)
-    flattener = _Flattener(draft)
-    return flattener.finish(flattener.expand(document, resolver, "", ()), "")
-
-
-def _check_references(resource: Resource, resolver: Any) -> None:
-    if isinstance(resource.contents, dict) and "$ref" in resource.contents:
-        _look_up(resource.contents["$ref"], resolver)
-    for inner in resource.subresources():
-        _check_references(inner, resolver.in_subresource(inner))
-
-
-def _look_up(reference: str, resolver: Any) -> Any:
-    try:
-        return resolver.lookup(reference)
-    except (Unresolvable, ValueError):
-        problem = f'refers to "{reference}", which is not in it. Nothing is fetched: put it under "$defs".'
-        raise refusal("", problem) from None
+def flatten(standard: Any) -> Document:
+    flattener = _Flattener()
+    return flattener.finish(flattener.expand(standard, ""), "")
 
 
 class _Flattener:
-    def __init__(self, draft: Any) -> None:
-        self._draft = draft
-        self._parts = 0
+    def __init__(self) -> None:
+        self._budget = Budget()
 
-    def _count(self, path: str) -> None:
-        self._parts += 1
-        if self._parts > _MOST_PARTS:
-            raise refusal(path, f"expands to more than {_MOST_PARTS:,} parts. Use a smaller schema.")
-
-    def expand(self, schema: Any, resolver: Any, path: str, within: tuple[int, ...]) -> Any:
-        """`schema` with its references replaced by their targets, and each `allOf` merged."""
-        self._count(path)
+    def expand(self, schema: Any, path: str) -> Any:
+        """`schema` with each `allOf` merged, and one spelling for what has several."""
         if isinstance(schema, bool):
             return {} if schema else False
-        if not isinstance(schema, dict):
-            raise refusal(path, "refers to something that is not a schema. Correct its $ref.")
-        if id(schema) in within or "$dynamicRef" in schema or "$recursiveRef" in schema:
-            raise refusal(
-                path,
-                "is recursive, and a column has a fixed depth. Spell out the levels that you need, "
-                "or make that field free-form JSON ({} in JSON Schema, Any in pydantic).",
-            )
-        if len(within) > _MOST_LEVELS:
-            raise refusal(path, _TOO_DEEP)
-        within = (*within, id(schema))
-        resolver = resolver.in_subresource(self._draft.create_resource(schema))
-
-        def inner(value: Any, place: str) -> Any:
-            return self.expand(value, resolver, place, within)
-
-        flat = _modern(schema)
+        unchecked = schema.get(UNCHECKED, {})
+        flat = {key: value for key, value in (schema | unchecked).items() if key not in ("allOf", UNCHECKED)}
+        others = [self.expand(part, path) for part in (*schema.get("allOf", ()), *unchecked.get("allOf", ()))]
+        if "const" in flat:
+            flat["enum"] = [flat.pop("const")]
+        if flat.get("additionalProperties") is True:
+            del flat["additionalProperties"]  # It is the default. Only a schema in its place makes a map.
         for key in ("properties", "patternProperties"):
             if key in flat:
-                flat[key] = {name: inner(value, child(path, name)) for name, value in flat[key].items()}
+                flat[key] = {name: self.expand(value, child(path, name)) for name, value in flat[key].items()}
         for key in ("items", "additionalProperties", "propertyNames"):
             if key in flat:
-                flat[key] = inner(flat[key], f"{path}[]")
-        for key in ("prefixItems", "anyOf", "allOf"):
+                flat[key] = self.expand(flat[key], f"{path}[]")
+        for key in ("prefixItems", "anyOf", "oneOf"):
             if key in flat:
-                flat[key] = [
-                    inner(value, f"{path}[]" if key == "prefixItems" else path) for value in flat[key]
-                ]
-        others = flat.pop("allOf", [])
-        if "$ref" in flat:
-            target = _look_up(flat.pop("$ref"), resolver)
-            others.insert(0, self.expand(target.contents, target.resolver, path, within))
+                flat[key] = [self.expand(value, path + "[]" * (key == "prefixItems")) for value in flat[key]]
+        flat.pop(_SOMETIMES_REQUIRED, None)
+        if fields := dict(self._conditional_fields(flat, path)):
+            flat[_SOMETIMES_REQUIRED] = fields
+        last = [{"anyOf": flat.pop("oneOf")}] if "oneOf" in flat else []
         merged: Any = {}
-        for other in (*others, flat):
-            merged = _merge(merged, other)
+        for other in (*others, flat, *last):
+            merged = self._merge(merged, other, path)
         return merged
+
+    def _conditional_fields(self, schema: Document, path: str) -> Iterator[tuple[str, Any]]:
+        """The fields that only a condition requires. Without a column, no answer could meet it."""
+        rules = [schema[key] for key in ("then", "else") if key in schema and "if" in schema]
+        rules += schema.get("dependentSchemas", {}).values()
+        rules += ({"required": names} for names in schema.get("dependentRequired", {}).values())
+        fields: dict[str, list[Any]] = {}
+        for rule in filter(None, (self.expand(rule, path) for rule in rules)):
+            for option in filter(None, (rule, *rule.get("anyOf", ()))):
+                declared = rule.get("properties", {}) | option.get("properties", {})
+                named = {name: declared.get(name, {}) for name in option.get("required", ())}
+                for name, field in (option.get(_SOMETIMES_REQUIRED, {}) | named).items():
+                    fields.setdefault(name, []).append(field)
+        return ((name, _either(options)) for name, options in fields.items())
 
     def finish(self, schema: Any, path: str) -> Document:
         """An expanded schema as alternatives of one type each."""
         branches = self._branches(schema, path)
         if not branches:
             raise refusal(path, "allows no value at all. Loosen it, or remove it.")
+        # The null that `nullable` added may be there already.
+        nulls = [branch for branch in branches if branch.get("type") == "null"]
+        kept = [null for null in nulls if not null.get("nullable")] or nulls[:1]
+        branches = [one for one in branches if one.get("type") != "null" or any(one is null for null in kept)]
         return {} if {} in branches else branches[0] if len(branches) == 1 else {"anyOf": branches}
 
     def _branches(self, schema: Any, path: str) -> list[Document]:
-        self._count(path)
+        self._budget.spend(path)
         if schema is False:
             return []
         if "anyOf" in schema:
             shared = {key: value for key, value in schema.items() if key != "anyOf"}
-            return [one for other in schema["anyOf"] for one in self._branches(_merge(shared, other), path)]
+            options = (self._merge(shared, other, path) for other in schema["anyOf"])
+            return [one for option in options for one in self._branches(option, path)]
         types = _types(schema) or [kind for key, kind in _IMPLIED_TYPES.items() if key in schema][:1]
         if "enum" in schema:
             groups: dict[str, list[Any]] = {}
             for value in schema["enum"]:
                 kind = _TYPE_NAMES.get(type(value), "null")
-                groups.setdefault("number" if kind == "integer" and "number" in types else kind, []).append(
-                    value
-                )
+                if kind == "integer" and "number" in types:
+                    kind = "number"
+                elif kind == "number" and "number" not in types and "integer" in types and value.is_integer():
+                    kind, value = "integer", int(value)
+                groups.setdefault(kind, []).append(value)
             allowed = [kind for kind in groups if kind in types or not types]
             return [self._typed({**schema, "type": kind, "enum": groups[kind]}, path) for kind in allowed]
         if not types:
@@ -146,6 +113,9 @@ class _Flattener:
     def _typed(self, schema: Document, path: str) -> Document:
         item_path = f"{path}[]"
         if schema["type"] == "object":
+            if (fields := schema.get("properties")) and schema.get("additionalProperties") is not False:
+                extra = schema.get(_SOMETIMES_REQUIRED, {})
+                schema["properties"] = fields | {name: extra[name] for name in extra if name not in fields}
             for key in ("properties", "patternProperties"):
                 allowed = {name: value for name, value in schema.get(key, {}).items() if value is not False}
                 schema[key] = {name: self.finish(value, child(path, name)) for name, value in allowed.items()}
@@ -155,31 +125,56 @@ class _Flattener:
             if schema.get("additionalProperties"):
                 schema["additionalProperties"] = self.finish(schema["additionalProperties"], item_path)
             if names := schema.pop("propertyNames", None):
-                schema["propertyNames"] = self.finish(_merge({"type": "string"}, names), item_path)
+                schema["propertyNames"] = self.finish(self._merge({"type": "string"}, names, path), item_path)
         elif schema["type"] == "array":
-            schema["prefixItems"] = [self.finish(item, item_path) for item in schema.get("prefixItems", ())]
-            if 0 < len(schema["prefixItems"]) >= schema.get("maxItems", float("inf")):
+            prefix = schema.get("prefixItems", [])
+            most = min(int(schema.get("maxItems", len(prefix) + 1)), [*prefix, {}, False].index(False))
+            schema["prefixItems"] = [self.finish(item, item_path) for item in prefix[:most]]
+            if 0 < len(prefix) >= most:
                 schema["items"] = False
             if schema.get("items"):
                 schema["items"] = self.finish(schema["items"], item_path)
         return schema
 
-
-def _modern(schema: Document) -> Document:
-    """A copy of `schema` with one spelling for what has several, or had another in older drafts."""
-    flat = dict(schema)
-    if "const" in flat:
-        flat["enum"] = [flat.pop("const")]
-    if flat.get("additionalProperties") is True:
-        del flat["additionalProperties"]  # It is the default. Only a schema in its place makes a map.
-    if "oneOf" in flat:
-        flat["anyOf"] = flat.pop("oneOf")
-    if isinstance(flat.get("items"), list):
-        flat["prefixItems"], flat["items"] = flat["items"], flat.pop("additionalItems", True)
-    for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
-        if isinstance(flat.get(exclusive), bool) and flat.pop(exclusive) and bound in flat:
-            flat[exclusive] = flat.pop(bound)
-    return flat
+    def _merge(self, first: Any, second: Any, path: str) -> Any:
+        """A schema that allows whatever both allow."""
+        if first is False or second is False:
+            return False
+        merged = {**first, **second}
+        for key in first.keys() & second.keys():
+            ours, theirs = first[key], second[key]
+            if key == "properties":
+                merged[key] = {
+                    name: self._merge(ours.get(name, {}), theirs.get(name, {}), path)
+                    for name in ours | theirs
+                }
+            elif key in ("items", "additionalProperties"):
+                merged[key] = self._merge(ours, theirs, path)
+            elif key == "anyOf" and any(one and _SHAPING_KEYWORDS & one.keys() for one in ours):
+                self._budget.spend(path)
+                merged[key] = [self._merge(one, {key: theirs}, path) for one in ours]
+            elif key == _SOMETIMES_REQUIRED:
+                merged[key] = (
+                    ours
+                    | theirs
+                    | {name: _either([ours[name], theirs[name]]) for name in ours if name in theirs}
+                )
+            elif key == "required":
+                merged[key] = list(dict.fromkeys([*ours, *theirs]))
+            elif key == "enum":
+                merged[key] = [value for value in ours if value in theirs]
+            elif key == "type":
+                sides = [
+                    {*kinds, "integer"} if "number" in kinds else kinds
+                    for kinds in map(_types, (first, second))
+                ]
+                declared = dict.fromkeys([*_types(first), *_types(second)])
+                merged[key] = [kind for kind in declared if all(kind in side for side in sides)]
+            elif key in ("minimum", "exclusiveMinimum", "minLength", "minItems"):
+                merged[key] = max(ours, theirs)
+            elif key in ("maximum", "exclusiveMaximum", "maxLength", "maxItems"):
+                merged[key] = min(ours, theirs)
+        return merged
 
 
 def _types(schema: Document) -> list[str]:
@@ -187,29 +182,7 @@ def _types(schema: Document) -> list[str]:
     return [declared] if isinstance(declared, str) else declared
 
 
-def _merge(first: Any, second: Any) -> Any:
-    """A schema that allows whatever both allow."""
-    if first is False or second is False:
-        return False
-    merged = {**first, **second}
-    for key in first.keys() & second.keys():
-        ours, theirs = first[key], second[key]
-        if key == "properties":
-            merged[key] = {name: _merge(ours.get(name, {}), theirs.get(name, {})) for name in ours | theirs}
-        elif key in ("items", "additionalProperties"):
-            merged[key] = _merge(ours, theirs)
-        elif key == "required":
-            merged[key] = list(dict.fromkeys([*ours, *theirs]))
-        elif key == "enum":
-            merged[key] = [value for value in ours if value in theirs]
-        elif key == "type":
-            sides = [
-                {*kinds, "integer"} if "number" in kinds else kinds for kinds in map(_types, (first, second))
-            ]
-            declared = dict.fromkeys([*_types(first), *_types(second)])
-            merged[key] = [kind for kind in declared if all(kind in side for side in sides)]
-        elif key in ("minimum", "exclusiveMinimum", "minLength", "minItems"):
-            merged[key] = max(ours, theirs)
-        elif key in ("maximum", "exclusiveMaximum", "maxLength", "maxItems"):
-            merged[key] = min(ours, theirs)
-    return merged
+def _either(options: list[Any]) -> Any:
+    """One field's schema, from each condition that requires it. One that gives it no type adds nothing."""
+    typed = [option for option in options if option]
+    return {"anyOf": typed} if typed else {}

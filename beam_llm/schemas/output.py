@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.schemas.arrow import Document
-from beam_llm.schemas.constraint import response_format, without_lengths
+from beam_llm.schemas.constraint import request_forms, sendable
 from beam_llm.schemas.paths import at, child
 from beam_llm.schemas.values import coerce
 
@@ -27,8 +27,6 @@ _JSON_START = re.compile(
     re.DOTALL,
 )
 _FIRST_CHARACTERS = {"object": "{", "array": "[", "string": '"', "boolean": "tf", "null": "n"}
-# jsonschema knows more formats when optional packages are installed, so workers could disagree.
-_CHECKED_FORMATS = ("date", "email", "ipv4", "ipv6", "uuid")
 _LONGEST_MESSAGE = 300
 
 
@@ -46,6 +44,10 @@ class OutputSchema(abc.ABC):
     @abc.abstractmethod
     def constraint_forms(self) -> list[dict[str, Any]]:
         """Ways to ask a server for `constraint`, best first."""
+
+    @abc.abstractmethod
+    def loss_in(self, form: dict[str, Any]) -> str | None:
+        """What the user should know if a server takes only this one of `constraint_forms`."""
 
     @abc.abstractmethod
     def parse(self, text: str) -> Any:
@@ -66,7 +68,12 @@ class Labels(OutputSchema):
     choices: tuple[str, ...]
 
     def constraint_forms(self) -> list[dict[str, Any]]:
-        return [self.constraint, response_format({"type": "string", "enum": list(self.choices)})]
+        return [self.constraint, *request_forms({"type": "string", "enum": list(self.choices)})]
+
+    def loss_in(self, form: dict[str, Any]) -> str | None:
+        if form == self.constraint:
+            return None
+        return "The server cannot give bare labels, so it is asked for them as JSON strings."
 
     def parse(self, text: str) -> str:
         if text in self.choices:
@@ -95,19 +102,23 @@ class JsonAnswers(OutputSchema):
 
     @cached_property
     def _validator(self) -> Any:
-        from jsonschema import Draft202012Validator, FormatChecker
-        from jsonschema.validators import validator_for
-        from referencing import Registry
+        from beam_llm.schemas.drafts import standardize
+        from beam_llm.schemas.validator import validator_of
 
-        draft = validator_for(self.document, Draft202012Validator)
-        return draft(self.document, registry=Registry(), format_checker=FormatChecker(_CHECKED_FORMATS))
+        return validator_of(standardize(self.document))
 
     @property
     def _enforced(self) -> Document:
         return self.constraint["response_format"]["json_schema"]["schema"]
 
     def constraint_forms(self) -> list[dict[str, Any]]:
-        return [response_format(without_lengths(self._enforced))]
+        full, plain = sendable(self._enforced, patterns=True), sendable(self._enforced, patterns=False)
+        return request_forms(full) + (request_forms(plain) if plain != full else [])
+
+    def loss_in(self, form: dict[str, Any]) -> str | None:
+        if form in request_forms(sendable(self._enforced, patterns=True)):
+            return None
+        return "The server cannot enforce the schema's patterns, so they are only validated."
 
     def parse(self, text: str) -> Any:
         try:
@@ -118,7 +129,9 @@ class JsonAnswers(OutputSchema):
             self._validate(answer)
             # Also before pydantic, which would drop unknown keys and surplus digits without a word.
             value = coerce(answer, self.arrow_type)
-            return coerce(self._instance(text), self.arrow_type) if self.make_instance else value
+            if self.make_instance:
+                return coerce(self._instance(text), self.arrow_type, is_instance=True)
+            return value
         except ConfigurationError:
             raise
         except (ValueError, ArithmeticError, RecursionError) as error:

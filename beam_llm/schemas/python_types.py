@@ -4,12 +4,16 @@ import functools
 import re
 from typing import Any
 
+import pyarrow as pa
 from pydantic import PydanticUndefinedAnnotation, PydanticUserError, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from beam_llm.schemas.arrow import INTEGER_PATTERN, Document, decimal_schema
-from beam_llm.schemas.paths import refusal
+from beam_llm.schemas.paths import child, refusal
+from beam_llm.schemas.values import coerce
 from beam_llm.user_code import Portable, portable
+
+_DEFAULT = "x-default"
 
 
 def describe(python_type: Any) -> Document:
@@ -19,6 +23,39 @@ def describe(python_type: Any) -> Document:
     except (PydanticUserError, PydanticUndefinedAnnotation) as error:
         reason = error.message.splitlines()[0].rstrip(".")
         raise refusal("", f"has no JSON form: {reason}. Use types that JSON can hold.") from None
+
+
+def check_defaults(python_type: Any, arrow_type: pa.DataType) -> None:
+    """Refuses a default that its column cannot hold. It would fail each answer that omits the field."""
+    from beam_llm.schemas.drafts import standardize
+
+    document = TypeAdapter(python_type).json_schema(schema_generator=_DefaultsGenerator)
+    _check_defaults(standardize(document), arrow_type, "")
+
+
+def _check_defaults(schema: Any, arrow_type: pa.DataType, path: str) -> None:
+    if not isinstance(schema, dict):
+        return
+    if callable(make_default := schema.get(_DEFAULT)):
+        try:
+            coerce(make_default(), arrow_type, is_instance=True)
+        except Exception as error:  # A factory is the user's code.
+            cure = "Change the default or the type."
+            if pa.types.is_timestamp(arrow_type) and arrow_type.tz:
+                cure = (
+                    "Give it a time zone, as datetime.now(UTC) does, or declare it as pydantic.NaiveDatetime."
+                )
+            raise refusal(path, f"has a default that its column cannot hold: {error}. {cure}") from None
+    for option in (*schema.get("allOf", ()), *schema.get("anyOf", ()), *schema.get("oneOf", ())):
+        _check_defaults(option, arrow_type, path)
+    # Inside a JSON column, everything is JSON.
+    fields = {field.name: field.type for field in arrow_type} if pa.types.is_struct(arrow_type) else {}
+    for name, field in schema.get("properties", {}).items():
+        _check_defaults(field, fields.get(name, pa.json_()), child(path, name))
+    item_type = getattr(arrow_type, "item_type", getattr(arrow_type, "value_type", pa.json_()))
+    items = [*schema.get("prefixItems", ()), *schema.get("patternProperties", {}).values()]
+    for item in (*items, schema.get("items"), schema.get("additionalProperties")):
+        _check_defaults(item, item_type, f"{path}[]")
 
 
 def validator(python_type: Any) -> Portable:
@@ -67,3 +104,15 @@ class _Generator(GenerateJsonSchema):
         elif keys.get("type", "string") != "string":
             raise refusal("", f"has a dict with {keys['type']} keys. Use str or int keys.")
         return document
+
+
+class _DefaultsGenerator(_Generator):
+    """Gives each field a function that makes its default, unless pydantic would first change that."""
+
+    def default_schema(self, schema: Any) -> Document:
+        document = self.generate_inner(schema["schema"])
+        if schema.get("validate_default", self._config.validate_default) or schema.get(
+            "default_factory_takes_data"
+        ):
+            return document
+        return {**document, _DEFAULT: lambda: schema.get("default_factory", lambda: schema.get("default"))()}

@@ -40,6 +40,8 @@ def run_canary(engine: Engine, prompter: Prompter, schema: OutputSchema | None) 
         if key not in outcomes:
             problems: list[str] = []
             for form in schema.constraint_forms() if schema else [{}]:
+                if "json_schema" in form and prompter.api == "chat":
+                    continue  # Only llama.cpp's completions API needs it.
                 replies = engine.send_to_each(Call(ROUTES[prompter.api], encode(body | form)))
                 problem = next(filter(None, (_judge(reply, schema, thinks) for reply in replies)), None)
                 if problem is None:
@@ -48,8 +50,8 @@ def run_canary(engine: Engine, prompter: Prompter, schema: OutputSchema | None) 
                 problems.append(problem)
             else:
                 raise ConfigurationError(problems[0])
-            if problems:
-                progress.warn("The server cannot give bare labels, so it is asked for them as JSON strings.")
+            if schema and (loss := schema.loss_in(form)):
+                progress.warn(loss)
         return outcomes[key]
 
 
