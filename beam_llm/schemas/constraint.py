@@ -6,7 +6,6 @@ vLLM refuses a whole request over one keyword that it lacks, so only those known
 import itertools
 import math
 import re
-from typing import Any
 
 import pyarrow as pa
 
@@ -14,6 +13,7 @@ from beam_llm.core.arrow import integer_range
 from beam_llm.core.errors import RowError
 from beam_llm.core.request import encode
 from beam_llm.schemas.arrow import INTEGERS, Document, decimal_schema, stored_type
+from beam_llm.schemas.dialects import request_forms
 from beam_llm.schemas.paths import child, refusal
 from beam_llm.schemas.values import coerce
 
@@ -28,13 +28,6 @@ _LOCAL_PATTERNS = {"time": _CLOCK, "time-local": _CLOCK, "date-time-local": f"{_
 # Lookarounds, flags, back-references, boundaries, Unicode classes and possessive repeats.
 _UNSUPPORTED_REGEX = re.compile(r"\(\?(?!:|P<)|\\[1-9bBAZzpPNUk]|[*+?}]\+|\{,|\x00")
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
-_RAW_CONTROL = re.compile(r"\\.|[\x00-\x1f]", re.DOTALL)
-_TOKEN = re.compile(r"\\x..|\\u....|\\.|\[(?:\\.|[^\]\\])*\]|\{[0-9]+,?[0-9]*\}|.")
-# What JSON must escape, half of a character, a class that starts with "]", and a brace that counts nothing.
-_UNSENDABLE_TOKEN = re.compile(
-    r'\\?"|\\[\\nrtfva0]|\\(x|u00)([01].|22|5[cC])|\\u[dD][89abAB]..|\[\^?\]|\{'
-    r'|\[("|\\["\\nrtfv])+\]'
-)
 _INT64 = integer_range(pa.int64())
 _RANGES = (
     *itertools.product(("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")),
@@ -51,7 +44,7 @@ _ANY_JSON = {
 
 
 def constraint(schema: Document) -> Document:
-    """The request's fields for a flattened schema. Fingerprints hold them, so fixes go in `sendable`."""
+    """The request's fields for a flattened schema. Fingerprints hold them, so fixes go in `dialects`."""
     # vLLM would read an empty schema as no constraint at all.
     kept = _enforceable(schema, "") or _ANY_JSON
     if _depth(kept) > _MOST_LEVELS:
@@ -59,41 +52,6 @@ def constraint(schema: Document) -> Document:
             "", f"is nested too deeply: vLLM takes {_MOST_LEVELS} levels of JSON. Use a flatter one."
         )
     return request_forms(kept)[0]
-
-
-def request_forms(schema: Document) -> list[Document]:
-    """The standard field, and then the one that llama.cpp's completions API reads in its place."""
-    standard = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-    return [{"response_format": standard}, {"json_schema": schema}]
-
-
-def sendable(schema: Any, patterns: bool) -> Any:
-    """An enforceable schema, less the rules for strings that would do harm. Validation still has them.
-
-    Under `minLength` and `maxLength` xgrammar allows no escape, so the model could write no quote and no
-    newline. Each server has its own dialect of patterns, so they can all be left out.
-    """
-    if isinstance(schema, list):
-        return [sendable(inner, patterns) for inner in schema]
-    if not isinstance(schema, dict) or isinstance(schema.get("enum"), list):
-        return schema
-    if schema.get("type") != "string":
-        return {key: sendable(inner, patterns) for key, inner in schema.items()}
-    pattern = _sendable_pattern(schema["pattern"]) if patterns and "pattern" in schema else None
-    return _keep(schema, "type", "format") | ({"pattern": pattern} if pattern else {})
-
-
-def _sendable_pattern(pattern: str) -> str | None:
-    """xgrammar matches a pattern against the JSON text, where a quote or a newline would end the string."""
-    pattern = _RAW_CONTROL.sub(lambda found: _escape(found[0]), pattern)
-    tokens = _TOKEN.findall(pattern)
-    return None if any(map(_UNSENDABLE_TOKEN.fullmatch, tokens)) else pattern
-
-
-def _escape(token: str) -> str:
-    if token[-1] >= " ":
-        return token
-    return {"\n": r"\n", "\r": r"\r", "\t": r"\t"}.get(token[-1], rf"\x{ord(token[-1]):02x}")
 
 
 def _depth(value: object) -> int:

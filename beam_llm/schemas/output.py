@@ -15,7 +15,7 @@ from pydantic import ValidationError
 
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.schemas.arrow import Document
-from beam_llm.schemas.constraint import request_forms, sendable
+from beam_llm.schemas.dialects import dialects, request_forms
 from beam_llm.schemas.paths import at, child
 from beam_llm.schemas.values import coerce
 
@@ -112,11 +112,11 @@ class JsonAnswers(OutputSchema):
         return self.constraint["response_format"]["json_schema"]["schema"]
 
     def constraint_forms(self) -> list[dict[str, Any]]:
-        full, plain = sendable(self._enforced, patterns=True), sendable(self._enforced, patterns=False)
-        return request_forms(full) + (request_forms(plain) if plain != full else [])
+        forms = [form for schema in dialects(self._enforced) for form in request_forms(schema)]
+        return [form for index, form in enumerate(forms) if form not in forms[:index]]
 
     def loss_in(self, form: dict[str, Any]) -> str | None:
-        if form in request_forms(sendable(self._enforced, patterns=True)):
+        if any(form in request_forms(schema) for schema in dialects(self._enforced)[:-1]):
             return None
         return "The server cannot enforce the schema's patterns, so they are only validated."
 

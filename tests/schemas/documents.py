@@ -31,13 +31,13 @@ SCALARS = [
     ({"not": {"type": "string"}, "type": "boolean"}, True),
     ({}, [{"any": 1.5}]),
 ]
-KEYWORDS = """
+_KEYWORDS = """
     $schema $id id $ref $anchor $dynamicRef $defs definitions type enum const format pattern nullable
     properties patternProperties additionalProperties propertyNames required dependencies dependentSchemas
     dependentRequired minProperties maxProperties unevaluatedProperties items prefixItems additionalItems
     contains minItems maxItems uniqueItems allOf anyOf oneOf not if then else minimum maximum multipleOf
     exclusiveMinimum exclusiveMaximum minLength maxLength precision scale schema parameters elementType
-""".split()
+"""
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2.0, 0.5, 1e300, 10**30, [], {}, [{}], [False], ["a"], [10**30], [[]]),
     *(
@@ -113,7 +113,7 @@ def damaged(seed):
     schema, value = valid(seed)
     rng = random.Random(seed)
     for _ in range(rng.randint(1, 3)):
-        rng.choice(_objects(schema))[rng.choice(KEYWORDS)] = copy.deepcopy(rng.choice(ODD_VALUES))
+        rng.choice(_objects(schema))[rng.choice(_KEYWORDS.split())] = copy.deepcopy(rng.choice(ODD_VALUES))
     return schema, value
 
 

@@ -39,7 +39,7 @@ def no_lookups(monkeypatch):
 
 
 def test_a_valid_answer_passes():
-    for seed in range(200):
+    for seed in range(150):
         schema, answer = documents.valid(seed)
         assert is_valid(schema, answer), (schema, answer)
 

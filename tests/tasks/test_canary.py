@@ -58,6 +58,28 @@ def test_choices_fall_back_to_a_json_enum(generate, server, tmp_path, otherwise)
     assert sorted(server.prompts) == [canary.PROMPT, canary.PROMPT, "a", "b"]
 
 
+def test_completions_fall_back_to_a_top_level_schema(generate, server):
+    server.intercept = lambda body, request: {"content": '{"n": 1}'} if "json_schema" in body else None
+    (row,) = generate(["a"], api="completions", output_schema="n int")
+
+    assert row["model_output"] == {"n": 1}
+    assert "response_format" not in server.requests[-1]
+
+
+@pytest.mark.parametrize(("unknown", "pattern"), [(r"\d", "^[0-9]$"), ("^", None)])
+def test_a_pattern_that_the_server_refuses_is_rewritten_or_only_validated(generate, server, unknown, pattern):
+    def intercept(body, request):
+        if unknown in sent_schema(body).get("pattern", ""):
+            return error(400, "Failed to transform json schema into a grammar")
+        return {"content": json.dumps(prompt_text(body))}
+
+    server.intercept = intercept
+    rows = generate(["1", "a"], output_schema={"type": "string", "pattern": r"^\d$"})
+
+    assert codes(rows) == {"1": None, "a": "invalid_output"}
+    assert sent_schema(server.requests[-1]).get("pattern") == pattern
+
+
 def test_a_strings_length_is_validated_and_not_sent_since_that_would_forbid_quotes(generate, server):
     server.intercept = lambda body, request: {"content": json.dumps({"minLength": [prompt_text(body)]})}
     schema = {"type": "object", "properties": {"minLength": {"type": "array", "items": SHORT_TEXT}}}
