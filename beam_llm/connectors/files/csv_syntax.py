@@ -44,6 +44,8 @@ class Csv(Syntax):
         self._loose_cell = re.compile(
             rf'(?<![^{mark}])(?:{space}"({inside}){closed}|({space}"[^{mark}\n]*+)|(?<={mark}) )', re.DOTALL
         )
+        self._space_before = re.compile(rf'{mark} {space}"')
+        self._space_after = re.compile(rf'" {space}(?![^{mark}])')
         self._blank = re.compile(rf'(?:[\s\x1a{mark}]|""(?!"))*+|(?P<fence>{FENCE}\s*)', re.ASCII)
 
     def skipped_above(self) -> Counter[str]:
@@ -53,7 +55,7 @@ class Csv(Syntax):
         ahead: list[Record] = []
         while record := ahead.pop() if ahead else next(lines, None):
             line, text = record
-            if '"' in text and self._opens.match(text):
+            if '"' in text and self._opens.match(text, self._first_quoted(text)):
                 rest = self.continuation(len(text), lines, ahead)
                 parts = [text, *(part for _, part in rest)]
                 if self.may_be_unquoted and self.look_like_rows(parts):
@@ -72,6 +74,8 @@ class Csv(Syntax):
         while size <= records.MAX_ROW_BYTES and (record := ahead.pop() if ahead else next(lines, None)):
             taken.append(record)
             size += len(record[1])
+            if '"' not in record[1]:
+                continue
             if not (found := self._goes_on.match(record[1])):
                 break
             if found["closed"]:
@@ -105,11 +109,11 @@ class Csv(Syntax):
         text = text.removesuffix("\n").rstrip("\r")
         if '"' not in text and not self.padded:
             return text.split(self.delimiter)
+        # The cells before the first quote are split many times faster without the module.
+        start = 0 if self.padded else self._first_quoted(text)
+        plain, rest = text[:start].split(self.delimiter)[:-1], text[start:]
         try:
-            if self.padded or self.bare_quotes or self.backslashes or ' "' in text or '" ' in text:
-                standard = self._loose_cell.sub(self._standardize, text)
-            else:
-                standard = text
+            standard = self._loose_cell.sub(self._standardize, rest) if self._may_be_loose(rest) else rest
             # To the module, a carriage return outside quotes would end the record.
             [cells] = csv.reader(
                 [standard.replace("\r", _CARRIAGE_RETURN)], delimiter=self.delimiter, strict=True
@@ -119,7 +123,16 @@ class Csv(Syntax):
             if '\\"' in text and not self.backslashes:
                 fault += " but with a backslash"
             raise ValueError(f"has a quoted cell that is not closed, or a quote in it {fault}") from None
-        return [cell.replace(_CARRIAGE_RETURN, "\r") for cell in cells] if "\r" in text else cells
+        return plain + ([cell.replace(_CARRIAGE_RETURN, "\r") for cell in cells] if "\r" in rest else cells)
+
+    def _first_quoted(self, text: str) -> int:
+        """The start of the first cell that has a quote."""
+        return text.rfind(self.delimiter, 0, text.find('"')) + 1
+
+    def _may_be_loose(self, text: str) -> bool:
+        if self.padded or self.bare_quotes or self.backslashes or text.startswith(" "):
+            return True
+        return bool(self._space_before.search(text) or self._space_after.search(text))
 
     def _standardize(self, cell: re.Match[str]) -> str:
         """A cell's start as RFC 4180 has it: no spaces around quotes, and any other quote doubled."""
