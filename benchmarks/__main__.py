@@ -29,6 +29,13 @@ def parse_arguments():
     add("--max_tokens", type=int, default=4, help="The length of the answers to --input.")
     add("--workloads", nargs="+", choices=[*workloads.BUILT_IN, "xquad", "input", *overhead.SUITES])
     add("--arms", nargs="+", choices=[*ARMS, TWO_SERVERS], default=[*ARMS, TWO_SERVERS])
+    add(
+        "--formats",
+        nargs="+",
+        choices=report.FORMATS,
+        default=[*report.FORMATS],
+        help="For overhead, memory.",
+    )
     add("--repeats", type=int, default=3)
     add("--results", type=Path, default=Path("out/bench.json"), help="The chart is written beside it.")
     arguments = parser.parse_args()
@@ -118,7 +125,7 @@ def main():
         parts = [on_vllm(arguments, Path(folder))]
         for name in arguments.workloads or overhead.SUITES:
             if name in overhead.SUITES:
-                parts.append(overhead.SUITES[name](Path(folder), arguments.repeats))
+                parts.append(overhead.SUITES[name](Path(folder), arguments.repeats, arguments.formats))
         for run in (run for part in parts for run in part):
             runs.append(run)
             arguments.results.write_text(json.dumps(runs, indent=1))

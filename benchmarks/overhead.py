@@ -1,5 +1,7 @@
 """What the pipeline itself costs: rows of 1 KB, file to file, against a server that answers at once."""
 
+import csv
+import json
 import os
 import random
 import shutil
@@ -9,7 +11,11 @@ import sys
 import time
 from contextlib import contextmanager
 
-from benchmarks.arms import ROOT, run_arm, write_rows
+import pyarrow.json
+import pyarrow.parquet
+
+from benchmarks.arms import ROOT, read_rows, run_arm, write_rows
+from benchmarks.report import FORMATS
 from tests.support.ports import listens
 
 _BARE_PIPELINE = """
@@ -19,19 +25,22 @@ with beam.Pipeline("FnApiRunner") as pipeline:
 """
 _THREE_ROW_JOB = "import sys, beam_llm; beam_llm.run_inference(*sys.argv[1:4], endpoint=sys.argv[4])"
 _START_UPS_A_REPEAT = 3
+# These read JSON Lines, and every format is compared with that.
+_BASELINES = ("limit", "stock")
 
 
-def overhead(folder, repeats):
+def overhead(folder, repeats, formats):
     """The ratios that lie near their targets are repeated. The others take minutes, and run once."""
     with instant_server() as url:
         for _ in range(repeats):
-            yield from _measure("100,000 rows", _rows(100_000), ("limit", "first-run", "rerun"), folder, url)
+            arms = ("limit", "first-run", "rerun")
+            yield from _measure("100,000 rows", _rows(100_000), arms, formats, folder, url)
         for count in (20_000, 40_000, 200_000, 400_000):
             arms = ("stock", "ours") if count == 20_000 else ("ours",)
-            yield from _measure(f"{count:,} rows", _rows(count), arms, folder, url)
+            yield from _measure(f"{count:,} rows", _rows(count), arms, formats, folder, url)
 
 
-def memory(folder, repeats):
+def memory(folder, repeats, formats):
     """Inputs that would put much in one place. Memory hardly varies, so each runs once."""
     source = random.Random(0)
     text = source.randbytes(480).hex()
@@ -42,10 +51,10 @@ def memory(folder, repeats):
     }
     with instant_server() as url:
         for name, rows in inputs.items():
-            yield from _measure(name, rows, ["ours"], folder, url)
+            yield from _measure(name, rows, ["ours"], formats, folder, url)
 
 
-def start_up(folder, repeats):
+def start_up(folder, repeats, formats):
     """Whole processes, imports included."""
     write_rows(path := folder / "three.jsonl", _rows(3))
     with instant_server() as url:
@@ -69,7 +78,7 @@ def start_up(folder, repeats):
                 yield {"workload": "3 rows", "arm": arm, "seconds": time.perf_counter() - started}
 
 
-def failover(folder, repeats):
+def failover(folder, repeats, formats):
     """A second endpoint whose answers take ten times as long."""
     write_rows(path := folder / "rows.jsonl", _rows(3_000))
     with instant_server("--delay", "1") as fast, instant_server("--delay", "10") as slow:
@@ -82,18 +91,32 @@ def failover(folder, repeats):
 SUITES = {"overhead": overhead, "failover": failover, "memory": memory, "start-up": start_up}
 
 
-def _measure(workload, rows, arms, folder, url):
-    write_rows(path := folder / "rows.jsonl", rows)
-    for arm in arms:
+def _measure(workload, rows, arms, formats, folder, url):
+    """In every format, the input's size is that of its rows as JSON Lines."""
+    write_rows(lines := folder / "rows.jsonl", rows)
+
+    def run(name, arm, path):
         seconds, peak = run_arm(arm, path, "stand-in", [url])
-        yield {
-            "workload": workload,
-            "arm": arm,
-            "seconds": seconds,
-            "peak": peak,
-            "bytes": path.stat().st_size,
-        }
-    shutil.rmtree(path.with_suffix(".checkpoint"), ignore_errors=True)
+        return {"workload": name, "arm": arm, "seconds": seconds, "peak": peak, "bytes": lines.stat().st_size}
+
+    yield from (run(workload, arm, lines) for arm in arms if arm in _BASELINES)
+    for format_ in formats:
+        path = _convert(lines, format_)
+        yield from (run(workload + FORMATS[format_], arm, path) for arm in arms if arm not in _BASELINES)
+        shutil.rmtree(path.with_suffix(".checkpoint"), ignore_errors=True)
+
+
+def _convert(lines, format_):
+    """The same rows beside `lines`, as the usual library writes them by default."""
+    path = lines.with_suffix(f".{format_}")
+    if format_ == "parquet":
+        pyarrow.parquet.write_table(pyarrow.json.read_json(lines), path)
+    elif format_ == "csv":
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, next(read_rows(lines)))
+            writer.writeheader()
+            writer.writerows(row | {"params": json.dumps(row["params"])} for row in read_rows(lines))
+    return path
 
 
 def _rows(count):

@@ -20,6 +20,8 @@ NAMES = {
     "limit": "The limit",
     "bare": "A bare Beam pipeline",
 }
+FORMATS = {"jsonl": "", "csv": ", CSV", "parquet": ", Parquet"}
+"""What each input format adds to a workload's name."""
 _COLOURS = {"stock": "#555", "naive": "#999", "ray": "#7aa6c2", "daft": "#b594b6", "ours": "#e8590c"}
 _LARGE = ("400,000 rows", "identical", "one prefix", "wide")
 _SHARED = ("tenants", "rag", "xquad")
@@ -59,8 +61,25 @@ def targets(cells):
     def memory(workload, mib, times):
         return cells[workload, "ours"]["peak"] / (mib * 2**20 + times * cells[workload, "ours"]["bytes"])
 
-    def growth(large, small):
-        return cells[f"{large} rows", "ours"]["seconds"] / cells[f"{small} rows", "ours"]["seconds"]
+    def ratio(workload, arm, other_workload, other_arm):
+        return cells[workload, arm]["seconds"] / cells[other_workload, other_arm]["seconds"]
+
+    def overheads(suffix):
+        """The targets that hold for every input format."""
+        k20, k40, k100, k200, k400 = (f"{count},000 rows{suffix}" for count in (20, 40, 100, 200, 400))
+        stock, loop = ("20,000 rows", "stock"), ("100,000 rows", "limit")
+        return [
+            (f"rows/s ÷ stock, instant server{suffix}", ratio, (*stock, k20, "ours"), "≥", 4),
+            (f"rows/s ÷ a plain loop, instant server{suffix}", ratio, (*loop, k100, "first-run"), "≥", 0.75),
+            (f"a rerun's time ÷ the first run's{suffix}", speed, (k100, "first-run", "rerun"), "≤", 0.5),
+            (f"time for 200,000 rows ÷ 20,000{suffix}", ratio, (k200, "ours", k20, "ours"), "≤", 12),
+            (f"time for 400,000 rows ÷ 40,000{suffix}", ratio, (k400, "ours", k40, "ours"), "≤", 11),
+            (f"peak memory ÷ (1 GiB + 6 × input), {k200}", memory, (k200, 1024, 6), "≤", 1),
+            *(
+                (f"peak memory ÷ (512 MiB + 2 × input), {w}{suffix}", memory, (w + suffix, 512, 2), "≤", 1)
+                for w in _LARGE
+            ),
+        ]
 
     speeds = {"tenants": 3.0, "rag": 3.0, "xquad": 2.2, "unique": 0.95}
     for what, figure, arguments, sign, bound in [
@@ -71,13 +90,7 @@ def targets(cells):
         ("speed ÷ the limit, long-tail", speed, ("long-tail", "ours", "limit"), "≥", 0.85),
         ("keyed: computed ÷ floor, tenants", waste, ("tenants", "keyed"), "≤", 1.3),
         ("keyed: speed ÷ stock, unique", speed, ("unique", "keyed", "stock"), "≥", 0.8),
-        ("rows/s ÷ stock, instant server", speed, ("20,000 rows", "ours", "stock"), "≥", 4),
-        ("rows/s ÷ a plain loop, instant server", speed, ("100,000 rows", "first-run", "limit"), "≥", 0.75),
-        ("a rerun's time ÷ the first run's", speed, ("100,000 rows", "first-run", "rerun"), "≤", 0.5),
-        ("time for 200,000 rows ÷ 20,000", growth, ("200,000", "20,000"), "≤", 12),
-        ("time for 400,000 rows ÷ 40,000", growth, ("400,000", "40,000"), "≤", 11),
-        ("peak memory ÷ (1 GiB + 6 × input), 200,000 rows", memory, ("200,000 rows", 1024, 6), "≤", 1),
-        *((f"peak memory ÷ (512 MiB + 2 × input), {w}", memory, (w, 512, 2), "≤", 1) for w in _LARGE),
+        *(target for suffix in FORMATS.values() for target in overheads(suffix)),
         ("time with a slow endpoint too ÷ without", speed, ("one slow", "ours", "two-servers"), "≤", 1.25),
         ("time of a 3-row job ÷ a bare pipeline", speed, ("3 rows", "bare", "ours"), "≤", 1.3),
         ("the same through the command", speed, ("3 rows", "bare", "command"), "≤", 1.3),

@@ -32,7 +32,10 @@ _NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "DAFT_ANALYTICS_ENABLED": "0", 
 
 
 def run_arm(arm, input_path, model_name, urls):
-    """The arm's seconds and its peak memory in bytes. Raises unless every row came out once."""
+    """The arm's seconds and its peak memory in bytes. Raises unless every row came out once.
+
+    An input in another format has its rows beside it as JSON Lines.
+    """
     with tempfile.TemporaryDirectory() as folder:
         output, figures = Path(folder, "out.jsonl"), Path(folder, "figures.json")
         arguments = json.dumps([arm, str(figures), str(input_path), str(output), model_name, urls])
@@ -48,7 +51,7 @@ def run_arm(arm, input_path, model_name, urls):
             together = _watch_memory(process)
         if process.returncode:
             raise RuntimeError(f"The arm {arm} failed:\n{Path(folder, 'log').read_text()[-3000:]}")
-        if _prompts(output) != _prompts(input_path):
+        if _prompts(output) != _prompts(Path(input_path).with_suffix(".jsonl")):
             raise RuntimeError(f"The arm {arm} lost or repeated rows.")
         seconds, own_peak = json.loads(figures.read_text())
         return seconds, max(own_peak, together)
