@@ -66,7 +66,7 @@ class Choice:
     @property
     def has_text(self) -> bool:
         """Tells an empty text from none."""
-        return self._message.get("content") is not None or self.raw.get("text") is not None
+        return self._message.get("content") not in (None, []) or self.raw.get("text") is not None
 
     @property
     def refusal(self) -> str | None:

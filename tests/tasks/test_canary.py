@@ -22,6 +22,7 @@ def sent_schema(body):
         ({"reasoning_parser": "qwen3"}, {"reasoning": "The sea is wide."}, 'reasoning_parser="none"'),
         ({"reasoning_parser": "qwen3", "output_schema": "n int"}, {"reasoning": "{}"}, "for thinking"),
         ({"output_schema": "n int"}, {}, "got no answer"),
+        ({"output_schema": "n int"}, {"content": []}, "neither text nor a tool call"),
         ({"output_schema": "n int"}, {"content": ""}, "got an empty answer"),
     ],
 )
