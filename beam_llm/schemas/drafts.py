@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
+from jsonschema import Draft202012Validator, FormatChecker, SchemaError
 from referencing import Registry, Specification
 from referencing.exceptions import NoSuchResource, Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
@@ -33,8 +33,10 @@ _NOT_ABOUT_THE_VALUE = {
     *("$schema", "$id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$defs", "definitions"),
     *("examples", "dependencies", "additionalItems", "contentSchema", "nullable", UNCHECKED),
 }
-_NEWER_THAN_DRAFT_7 = {"dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"}
-_NEWER_THAN_DRAFT_7 |= {"minContains", "maxContains"}
+_NEWER_THAN_DRAFT_7 = {
+    *("dependentRequired", "dependentSchemas", "minContains", "maxContains"),
+    *("unevaluatedItems", "unevaluatedProperties"),
+}
 _IGNORED_BY_DRAFT = {
     "draft-07": _NEWER_THAN_DRAFT_7,
     "draft-06": _NEWER_THAN_DRAFT_7 | {"if"},
@@ -45,6 +47,8 @@ _LOOKUP_ERRORS = (Unresolvable, NoSuchResource, ValueError, TypeError, Attribute
 
 
 class Budget:
+    """Counts the parts that a schema expands to."""
+
     def __init__(self) -> None:
         self._parts = 0
 
@@ -66,7 +70,7 @@ class _Standardizer:
         draft = specification_with(document.get("$schema", ""), default=DRAFT202012)
         self._draft = draft.name if "$schema" in document else None
         # The library's own search for subschemas fails on `dependencies`, and on mixed drafts.
-        self._specification: Specification[Any] = Specification(
+        self._specification: Specification[Any] = Specification(  # type: ignore[call-arg]
             name=draft.name,
             id_of=draft.id_of,
             subresources_of=_subschemas,
@@ -120,6 +124,7 @@ class _Standardizer:
             # Up to draft 7, a $ref also hides the keywords beside it.
             hidden = ignored if reference is None else _KEYWORDS
             modern[UNCHECKED] = {key: modern.pop(key) for key in list(modern) if key in hidden}
+        # It goes under allOf, since the schema may have a dependentSchemas of its own.
         if (dependencies := modern.pop("dependencies", None)) and not (ignored and reference is not None):
             modern["allOf"] = [*modern.get("allOf", ()), {"dependentSchemas": dependencies}]
         if reference is not None:
@@ -134,8 +139,10 @@ def _modern(schema: Document, reads_dependencies: bool) -> Document:
     """A copy with the spellings of 2020-12. A schema that names no draft may have those of any."""
     modern = {key: value for key, value in schema.items() if key not in _NOT_ABOUT_THE_VALUE}
     if isinstance(modern.get("items"), list):
-        prefix, modern["items"] = modern["items"], schema.get("additionalItems", True)
-        modern |= {"prefixItems": prefix} if prefix else {}
+        if prefix := modern.pop("items"):
+            modern["prefixItems"] = prefix
+        if "additionalItems" in schema:
+            modern["items"] = schema["additionalItems"]
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if isinstance(modern.get(exclusive), bool) and modern.pop(exclusive) and bound in modern:
             modern[exclusive] = modern.pop(bound)
@@ -175,7 +182,7 @@ def _check(schema: Document, path: str, place: tuple) -> None:
     """Checks one level, so that whatever a $ref leads to is checked, wherever it is."""
     level = _map_subschemas(schema, lambda *_: True)
     try:
-        Draft202012Validator.check_schema(level, format_checker=None)
+        Draft202012Validator.check_schema(level, format_checker=FormatChecker(()))
     except SchemaError as error:
         at = "/".join(map(str, (*place, *error.absolute_path)))
         raise refusal("", f'is not valid JSON Schema: at "{at}", {error.message}.') from None

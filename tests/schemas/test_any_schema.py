@@ -100,6 +100,7 @@ def test_a_damaged_schema_works_or_is_refused():
             {"a": "x"},
         ),
         ({"type": "array", "prefixItems": [TEXT, False]}, ["a"], ["a", "b"]),
+        ({"$schema": DRAFTS[2019], "items": [TEXT], "unevaluatedItems": False}, ["a"], ["a", "b"]),
     ],
     ids=str,
 )
