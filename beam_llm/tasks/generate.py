@@ -143,7 +143,9 @@ class GenerateTask(Task):
         )
 
     def columns(self, rows: Block, replies: Sequence[Reply]) -> list[Any]:
-        return self.output.fill(rows.values() if self.reads_whole_row else [{}] * len(rows), replies)
+        values = rows.values() if self.reads_whole_row else [{}] * len(rows)
+        answers, *others = self.output.fill(values, replies)
+        return [self.prompter.refuse_tool_calls(answers, replies), *others]
 
     def call(self, request: EncodedRequest) -> Call:
         listener = functools.partial(self._listen, request.context) if self._listener else None
