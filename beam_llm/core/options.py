@@ -310,6 +310,7 @@ class OutputOptions(Options):
     output_schema_file: Location | None = option(None, "A file that holds `output_schema`.")
     output_choices: Names | None = option(None, "The labels that an answer must be one of.")
     output_choices_file: Location | None = option(None, "A file of `output_choices`, one on each line.")
+    choice_probabilities: bool = option(False, "Add a column with each of `output_choices`' probability.")
     output_formatter: Any = option(None, "A function that makes the answer: `file.py:name` or `module:name`.")
     pk_column: Names | None = option(None, "The column or columns that identify a row.")
     keep_columns: Names | None = option(None, "The input columns to carry through. All if not given.")
@@ -317,4 +318,6 @@ class OutputOptions(Options):
     @model_validator(mode="after")
     def _check_output(self) -> Self:
         self.at_most_one("output_schema", "output_schema_file", "output_choices", "output_choices_file")
+        if self.choice_probabilities and not self.given("output_choices", "output_choices_file"):
+            self.refuse("choice_probabilities", because="without output_choices")
         return self
