@@ -239,7 +239,7 @@ class ServerOptions(Options):
     vllm_executable: Location | None = option(None, "The `vllm` program, if it is not found by itself.")
     env_vars: Annotated[dict[str, str], Json] | None = option(None, "The engine's extra environment.")
     max_engine_restarts: NonNegativeInt = option(
-        8, "Restarts after a crash or a hang before giving up. An hour of serving resets the count."
+        8, "Restarts of a replica after a crash or a hang. An hour of serving resets the count."
     )
     startup_timeout_secs: PositiveFloat = option(1200.0, "The longest that the engine may take to start.")
 
@@ -254,7 +254,7 @@ class EngineOptions(ServerOptions, ModelOptions):
     )
     max_in_flight: PositiveInt | None = option(
         None,
-        "The most open requests on an engine. By default 64 on a CPU, 512 on a GPU, up to 256 by URL.",
+        "The most open requests on an engine. By default twice what vLLM runs at once, or up to 256 by URL.",
     )
     max_request_retries: NonNegativeInt = option(8, "Retries after a 429, a 5xx or a dropped connection.")
     request_timeout_secs: PositiveFloat = option(1800.0, "The longest that one request may take.")

@@ -2,11 +2,14 @@
 
 import asyncio
 import atexit
+import logging
 import os
+import resource
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import uvloop
@@ -18,14 +21,21 @@ from beam_llm.engine.servers import Servers
 from beam_llm.engine.spec import EngineSpec
 from beam_llm.engine.wire import Call, Reply
 
+_LOGGER = logging.getLogger("beam_llm")
+_OPEN_FILES = 65536
+
 
 class Engine:
-    """Sends requests to one model's servers. Nothing starts until there is something to send."""
+    """Sends requests to one model's servers. Nothing starts before `start` or the first request."""
 
     def __init__(self, spec: EngineSpec) -> None:
         self.spec = spec
         self._lock = threading.Lock()
         self._pool: Pool | None = None
+        self._closed = threading.Event()
+        """Set, and replaced, by each `close`. It ends an opening that is under way."""
+        self._swap_lock = threading.Lock()
+        self._is_started = False
         self._users: set[object] = set()
         self._users_lock = threading.Lock()
 
@@ -38,10 +48,23 @@ class Engine:
         """Asking for them downloads a managed model."""
         return self._open().servers
 
-    @property
-    def backlog(self) -> int:
-        """How many submitted calls, from all threads, wait for a place among those in flight."""
-        return pool.dispatcher.waiting if (pool := self._pool) else 0
+    def wants_more(self) -> bool:
+        """Whether few submitted calls still wait, and it is this thread's turn to bring more."""
+        with self._swap_lock:
+            return not self._pool or self._pool.dispatcher.may_fetch(threading.get_ident(), time.monotonic())
+
+    def start(self) -> None:
+        """Downloads and starts a managed engine in the background. The first request meets any failure."""
+
+        def run(closed: threading.Event) -> None:
+            try:
+                self._open(closed).servers.start()
+            except Exception as error:
+                _LOGGER.info("The engine did not start early: %s", error)
+
+        if self.spec.model and not self._is_started:
+            self._is_started = True
+            threading.Thread(target=run, args=[self._closed], name="beam-llm-start", daemon=True).start()
 
     def submit(self, calls: Sequence[Call], on_reply: Callable[[int, Reply], None]) -> Future[None]:
         """Queues `calls`, to be sent in their order. The future is done when all have replies.
@@ -91,24 +114,31 @@ class Engine:
 
     def close(self) -> None:
         """Lets go of the servers. A later `submit` starts them again."""
-        pool, self._pool = self._pool, None
+        with self._swap_lock:
+            self._closed.set()
+            self._closed, self._is_started = threading.Event(), False
+            pool, self._pool = self._pool, None
         if pool:
             _run(pool.close())
             pool.servers.close()
 
-    def _open(self) -> Pool:
-        spec = self.spec
+    def _open(self, closed: threading.Event | None = None) -> Pool:
+        spec, closed = self.spec, closed or self._closed
         with self._lock:
-            if _shutting_down.is_set():
+            if _shutting_down.is_set() or closed.is_set():
                 raise EngineError("The engine was stopped.")
-            if self._pool is None:
+            if (pool := self._pool) is None:
                 servers = (
-                    ManagedServers(spec, spec.model)
+                    ManagedServers(spec, spec.model, closed)
                     if spec.model
                     else Servers(spec.options.endpoint or (), spec.options.api_key_secret)
                 )
-                self._pool = _run(Pool.open(servers, spec))
-            return self._pool
+                with self._swap_lock:
+                    if closed.is_set():
+                        servers.close()
+                        raise EngineError("The engine was stopped.")
+                    pool = self._pool = _run(Pool.open(servers, spec))
+            return pool
 
 
 _engines: dict[tuple[str, str], Engine] = {}
@@ -135,9 +165,17 @@ def _loop() -> asyncio.AbstractEventLoop:
     global _event_loop
     with _lock:
         if _event_loop is None:
+            _allow_many_sockets()
             _event_loop = uvloop.new_event_loop()
             threading.Thread(target=_event_loop.run_forever, name="beam-llm-client", daemon=True).start()
         return _event_loop
+
+
+def _allow_many_sockets() -> None:
+    """Each request in flight holds one, and the usual soft limit of 1,024 is less than one GPU's window."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS has a cap below its hard limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _run(coroutine: Coroutine[Any, Any, Any]) -> Any:

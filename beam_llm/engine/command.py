@@ -12,7 +12,8 @@ import psutil
 
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.options import EngineOptions
-from beam_llm.engine.hardware import Gpu, cpu_has_bfloat16
+from beam_llm.engine.diagnose import SHARED_MEMORY_CURE
+from beam_llm.engine.hardware import Gpu, cpu_has_bfloat16, free_shared_memory
 
 _OPTION_FLAGS = (
     "max_model_len",
@@ -25,6 +26,11 @@ _OPTION_FLAGS = (
     "trust_remote_code",
 )
 _RESERVED_FLAGS = frozenset({"host", "port", "uds", "api-key", "model", "served-model-name", "hf-token"})
+# The largest of the queues between vLLM's processes, which it refuses to make without this much free.
+_SHARED_MEMORY_MIB = 240
+# An API server is one Python process, which tokenizes and handles every token of its requests.
+_SEQS_PER_API_SERVER = 256
+_CPUS_PER_API_SERVER = 4
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,23 @@ def template_flag(flags: Mapping[str, Any]) -> str:
     """The chat template among `user_flags`, which vLLM takes as a file or as text. Empty if none is."""
     given = str(flags.get("chat-template") or "")
     return Path(given).read_text() if os.path.isfile(given) else given
+
+
+def check_machine(options: EngineOptions, gpus: Sequence[Gpu], is_cpu_build: bool) -> None:
+    """Refuses, before the download, a machine on which vLLM cannot start."""
+    flags = {"tensor-parallel-size": options.tensor_parallel_size, **user_flags(options)}
+    _split_devices(gpus, flags)
+    has_workers = is_cpu_build or _parallel_size(flags, "tensor", "pipeline") > 1
+    if has_workers and (free := free_shared_memory() / 2**20) < _SHARED_MEMORY_MIB:
+        raise ConfigurationError(
+            f"/dev/shm has {free:.0f} MiB free, and this engine needs at least {_SHARED_MEMORY_MIB}. "
+            + SHARED_MEMORY_CURE
+        )
+
+
+def default_max_num_seqs(gpu: Gpu) -> int:
+    """What vLLM 0.32 picks for this GPU, in `EngineArgs.get_batch_defaults`."""
+    return 1024 if gpu.memory_mib >= 70 * 1024 and "a100" not in gpu.name.lower() else 256
 
 
 def serve_command(
@@ -97,6 +120,13 @@ def serve_command(
     for name, value in user_flags(options).items():
         flags.pop(name.removeprefix("no-"), None)
         flags[name] = value
+    replicas, seqs = _split_devices(gpus, flags), _running_requests(gpus, flags)
+    api_servers = min(
+        seqs // _SEQS_PER_API_SERVER, (os.cpu_count() or 1) // len(replicas) // _CPUS_PER_API_SERVER
+    )
+    # With data parallelism vLLM starts one for each rank by itself.
+    if gpus and api_servers > 1 and _parallel_size(flags, "data") == 1:
+        flags.setdefault("api-server-count", api_servers)
 
     shared = {
         "HF_HUB_OFFLINE": "1",
@@ -111,8 +141,8 @@ def serve_command(
     }
     return Command(
         arguments=[str(program), "serve", str(folder), *_as_arguments(flags)],
-        environments=[{**shared, **devices} for devices in _split_devices(gpus, flags)],
-        max_in_flight=2 * int(flags.get("max-num-seqs", 256 if gpus else 32)),
+        environments=[{**shared, **devices} for devices in replicas],
+        max_in_flight=2 * seqs,  # Half of them wait inside vLLM, so that no step runs short.
         notes=notes,
     )
 
@@ -127,10 +157,21 @@ def _cpu_environment() -> dict[str, str]:
     return {"VLLM_CPU_KVCACHE_SPACE": str(cache_gib)}
 
 
+def _running_requests(gpus: Sequence[Gpu], flags: Mapping[str, Any]) -> int:
+    """How many a replica works on at once. A CPU takes 128, but its small cache holds fewer."""
+    default = default_max_num_seqs(gpus[0]) if gpus else 32
+    default *= 2 if flags.get("performance-mode") == "throughput" else 1
+    return int(flags.get("max-num-seqs", default)) * _parallel_size(flags, "data")
+
+
+def _parallel_size(flags: Mapping[str, Any], *kinds: str) -> int:
+    return math.prod(int(flags.get(f"{kind}-parallel-size", 1)) for kind in kinds)
+
+
 def _split_devices(gpus: Sequence[Gpu], flags: Mapping[str, Any]) -> list[dict[str, str]]:
     if not gpus:
         return [{}]
-    each = math.prod(int(flags.get(f"{kind}-parallel-size", 1)) for kind in ("tensor", "pipeline", "data"))
+    each = _parallel_size(flags, "tensor", "pipeline", "data")
     if each > len(gpus):
         raise ConfigurationError(
             f"One replica needs {each} GPUs, and this machine has {len(gpus)}. Lower tensor_parallel_size."

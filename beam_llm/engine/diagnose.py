@@ -4,6 +4,11 @@ import re
 
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, EngineError
 
+SHARED_MEMORY_CURE = (
+    "vLLM's processes talk through /dev/shm. Enlarge it with `docker run --shm-size=2g` or "
+    "`mount -o remount,size=2g /dev/shm`. Where that cannot be done, as on Dataflow, take a GPU that "
+    "holds the model alone, or set quantization, and leave tensor_parallel_size out."
+)
 # Starting again cannot help with any of these. The first that matches is shown.
 CURES = {
     r"unrecognized arguments|error: argument --": (
@@ -20,6 +25,7 @@ CURES = {
     r"less than desired (GPU|CPU) memory utilization": (
         "Something else is using the memory. Stop it, or lower gpu_memory_utilization."
     ),
+    r"Insufficient space in /dev/shm|creating shared memory segment /dev/shm": SHARED_MEMORY_CURE,
     r"[Oo]ut of memory|OutOfMemoryError|No available memory for the cache blocks": (
         "The model does not fit in memory. Raise tensor_parallel_size, set quantization, "
         "or lower max_num_seqs or max_num_batched_tokens."
@@ -36,6 +42,8 @@ CURES = {
         "This vLLM does not know the model's architecture. Upgrade vLLM, or change model_name."
     ),
     r"Bfloat16 is only supported": 'This GPU has no bfloat16. Set dtype="float16".',
+    r"does not support float16": "This model is unstable in float16. Leave dtype out.",
+    r"no kernel image is available": "This vLLM is not built for this GPU. Use a newer GPU.",
 }
 _LINES_SHOWN = 25
 

@@ -5,9 +5,15 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
+from beam_llm.engine.sharing import Claim
+
 T = TypeVar("T")
 _BLOCK_BYTES = 64
 _MAX_OVERTAKES = 16
+# More work is fetched while this many requests, or a window's worth, still wait. So no replica idles.
+_BACKLOG = 1024
+# How long a caller has to bring more work before another may try.
+_FETCH_SECS = 2.0
 
 
 class Dispatcher(Generic[T]):
@@ -21,6 +27,10 @@ class Dispatcher(Generic[T]):
 
     def __init__(self, replicas: int, limit: int, text_of: Callable[[T], bytes]) -> None:
         self.limits = [limit] * replicas
+        self.shares = [limit] * replicas
+        """What other processes leave of each window."""
+        self._fetcher: object = None
+        self._fetch_deadline = 0.0
         self._text_of = text_of
         self._batches: deque[deque[T]] = deque()
         self._lanes: list[deque[T]] = [deque() for _ in range(replicas)]
@@ -33,13 +43,39 @@ class Dispatcher(Generic[T]):
         if items := deque(batch):
             self._batches.insert(0 if first else len(self._batches), items)
             self.waiting += len(items)
+            self._fetch_deadline = 0.0
+
+    def may_fetch(self, caller: object, now: float) -> bool:
+        """Whether `caller` should go for more work. Callers go one at a time, unless nothing waits.
+
+        Work that waits here is out of a runner's reach, and so cannot go to a machine that is idle.
+        """
+        if not self.waiting:
+            return True
+        is_others_turn = caller != self._fetcher and now < self._fetch_deadline
+        if is_others_turn or self.waiting > max(_BACKLOG, sum(self.shares)):
+            return False
+        self._fetcher, self._fetch_deadline = caller, now + _FETCH_SECS
+        return True
+
+    def has_room(self, replica: int) -> bool:
+        return self.limits[replica] > self.in_flight[replica] < self.shares[replica]
+
+    def set_shares(self, shares: list[int]) -> None:
+        self.shares = shares
+        for replica, share in enumerate(shares):
+            if not share:
+                self._give_back(replica)
+
+    def claim(self) -> Claim:
+        """What other processes must leave to this one."""
+        held = map(max, self.in_flight, self.shares) if self.waiting else self.in_flight
+        return Claim(self.waiting > 0, list(held))
 
     def suspend(self, replica: int) -> None:
         """Closes the replica's window, and leaves the rest of its batch to the others."""
         self.limits[replica] = 0
-        if lane := self._lanes[replica]:
-            self._batches.appendleft(lane)
-            self._lanes[replica] = deque()
+        self._give_back(replica)
 
     def finish(self, replica: int) -> None:
         self.in_flight[replica] -= 1
@@ -61,10 +97,15 @@ class Dispatcher(Generic[T]):
             self._last_sent[replica] = self._text_of(item)
             yield replica, item
 
+    def _give_back(self, replica: int) -> None:
+        if lane := self._lanes[replica]:
+            self._batches.appendleft(lane)
+            self._lanes[replica] = deque()
+
     def _next_replica(self) -> int | None:
         replicas = range(len(self._lanes))
         for replica in sorted(replicas, key=self.in_flight.__getitem__) if len(replicas) > 1 else replicas:
-            if self.in_flight[replica] >= self.limits[replica]:
+            if not self.has_room(replica):
                 continue
             if not self._lanes[replica]:
                 self._lanes[replica] = self._next_batch(replica) if self._batches else self._steal(replica)

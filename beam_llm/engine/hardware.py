@@ -1,5 +1,6 @@
 """What this machine can run a model on."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 
 # Where Dataflow mounts the driver.
 _DRIVER_PROGRAMS = "/usr/local/nvidia/bin"
+SHARED_MEMORY = "/dev/shm"
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ def gpus(visible: str | None = None) -> list[Gpu]:
         else:
             break  # As CUDA does, which is how "-1" hides them all.
     return chosen
+
+
+def free_shared_memory() -> float:
+    """In bytes. Without /dev/shm there is no limit that can be seen."""
+    return shutil.disk_usage(SHARED_MEMORY).free if os.path.isdir(SHARED_MEMORY) else math.inf
 
 
 def cpu_has_bfloat16() -> bool:

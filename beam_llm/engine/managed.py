@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -18,30 +19,43 @@ from beam_llm.core.errors import ConfigurationError, EngineError
 from beam_llm.core.locks import is_locked, try_lock
 from beam_llm.core.options import ModelOptions
 from beam_llm.engine import hardware
-from beam_llm.engine.command import Command, serve_command
+from beam_llm.engine.command import Command, check_machine, serve_command
 from beam_llm.engine.diagnose import CURES, explain_failure
 from beam_llm.engine.locate import find_vllm, is_cpu_build
-from beam_llm.engine.servers import Address, Servers
+from beam_llm.engine.servers import Address, Requeue, Servers
+from beam_llm.engine.sharing import Seat
 from beam_llm.engine.spec import EngineSpec
 from beam_llm.models import ResolvedModel, fetch_model
 
 _POLL_SECS = 0.1
 _STOP_WAIT_SECS = 15
 _HEALTHY_SECS = 3600
+# How long a replica that has given up waits before it starts again, the first time.
+_PAUSE_SECS = 60
+# For this long, all of a process's threads hear of a failure.
+_REPORT_SECS = 2
 
 
 class ManagedServers(Servers):
-    """Making one downloads the model and takes a lease. The first `address` starts the servers."""
+    """Making one downloads the model and takes a lease. `start` or `address` starts the servers.
+
+    Setting `abandoned` ends the download.
+    """
 
     managed = True
 
-    def __init__(self, spec: EngineSpec, model: ResolvedModel) -> None:
+    def __init__(
+        self, spec: EngineSpec, model: ResolvedModel, abandoned: threading.Event | None = None
+    ) -> None:
         super().__init__()
         self._spec = spec
         self._model = model
+        self._abandoned = abandoned or threading.Event()
         self._folder = _private_folder() / spec.server_key
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._ended: set[str] = set()
+        self._reported: dict[str, float] = {}
+        """When this process first raised each failure, by its server's token."""
         self._waiting = asyncio.Lock()
         self._folder.mkdir(exist_ok=True)
         self._command = self._build_command()
@@ -49,10 +63,15 @@ class ManagedServers(Servers):
         self.max_in_flight = self._command.max_in_flight
         self._lease = (self._folder / "lease").open("a")
         fcntl.flock(self._lease, fcntl.LOCK_SH)
+        self.seat: Seat = Seat(self._folder, self.count)
 
     @property
     def notes(self) -> tuple[str, ...]:
         return self._command.notes
+
+    def start(self) -> None:
+        self._ensure_supervisor()
+        progress.set_status("")
 
     async def address(self, replica: int) -> Address:
         while replica not in self.ready:
@@ -65,9 +84,13 @@ class ManagedServers(Servers):
 
     def current_url(self, replica: int) -> str:
         """Waits for the replica. Asks the supervisor each time, for a client that reports no crash to us."""
-        while not (address := self._look_for(replica)):
+        while True:
+            try:
+                if address := self._look_for(replica):
+                    return address.base_url
+            except Requeue:
+                replica = (replica + 1) % self.count
             time.sleep(_POLL_SECS)
-        return address.base_url
 
     def is_replaced(self, replica: int, address: Address) -> bool:
         return address.token in self._ended
@@ -86,6 +109,7 @@ class ManagedServers(Servers):
             yield
 
     def close(self) -> None:
+        self.seat.close()
         self._lease.close()
         wait_for_stop(self._spec.server_key)
         if self._supervisor:
@@ -94,6 +118,9 @@ class ManagedServers(Servers):
     def _build_command(self) -> Command:
         spec, options = self._spec, self._spec.options
         program = find_vllm(options.vllm_executable)
+        visible, is_cpu = (options.env_vars or {}).get("CUDA_VISIBLE_DEVICES"), is_cpu_build(program)
+        gpus = [] if is_cpu else hardware.gpus(visible)
+        check_machine(options, gpus, is_cpu)
         folder = fetch_model(self._model, options.group(ModelOptions), on_progress=self._show_download)
         chosen = {"reasoning-parser": spec.reasoning_parser} if spec.reasoning_parser else {}
         if spec.chat_template:
@@ -101,11 +128,11 @@ class ManagedServers(Servers):
             draft = template.with_suffix(f".{os.getpid()}")
             draft.write_text(spec.chat_template, encoding="utf-8")
             chosen["chat-template"] = str(draft.replace(template))
-        visible = (options.env_vars or {}).get("CUDA_VISIBLE_DEVICES")
-        gpus = [] if is_cpu_build(program) else hardware.gpus(visible)
         return serve_command(options, program, folder, self._model.config, gpus, chosen)
 
     def _show_download(self, done: int, total: int) -> None:
+        if self._abandoned.is_set():
+            raise EngineError("The engine was stopped.")
         percent = 10 * (10 * done // max(total, 1))
         progress.set_status(f"Downloading {self._model.name}: {percent}% of {total / 1e9:.2f} GB")
 
@@ -115,10 +142,10 @@ class ManagedServers(Servers):
             state: dict[str, Any] = json.loads((self._folder / "state.json").read_text())
         except FileNotFoundError:
             return None
-        if failure := state["failure"]:
-            error = explain_failure(failure["what"], failure["log"], failure["log_file"])
-            # Once rows have been answered, it is the job that fails, and not its configuration.
-            raise error if failure["stage"] == "starting" else EngineError(str(error))
+        if failure := state["failures"][replica]:
+            if not all(state["failures"]):
+                raise Requeue(f"has failed ({failure['what']} See {failure['log_file']})")
+            self._report(failure)
         server = state["replicas"][replica]
         if server is None or server["token"] in self._ended:
             verb = "Restarting" if self._ended else "Starting"
@@ -126,6 +153,18 @@ class ManagedServers(Servers):
             return None
         progress.set_status("")
         return Address(f"{server['url']}/v1", server["token"])
+
+    def _report(self, failure: dict[str, str]) -> None:
+        """Raises, unless this process has done so already and another start may go better.
+
+        A runner retries a failed bundle only a few times. So the retries wait for the next start.
+        """
+        error = explain_failure(failure["what"], failure["log"], failure["log_file"])
+        # Once rows have been answered, it is the job that fails, and not its configuration.
+        error = error if failure["stage"] == "starting" else EngineError(str(error))
+        first = self._reported.setdefault(failure["token"], now := time.monotonic())
+        if isinstance(error, ConfigurationError) or now - first <= _REPORT_SECS:
+            raise error
 
     def _ensure_supervisor(self) -> None:
         """Whoever gets the `alive` lock starts the supervisor, and hands the lock on to it."""
@@ -144,6 +183,7 @@ class ManagedServers(Servers):
                 "startup_timeout_secs": self._spec.options.startup_timeout_secs,
                 "max_restarts": self._spec.options.max_engine_restarts,
                 "healthy_secs": _HEALTHY_SECS,
+                "pause_secs": _PAUSE_SECS,
                 "hopeless": "|".join(CURES),
             }
             with log.open("wb") as output:

@@ -15,8 +15,9 @@ import aiohttp
 from beam_llm.core import progress
 from beam_llm.core.errors import EngineError
 from beam_llm.engine.dispatch import Dispatcher
-from beam_llm.engine.replica import Failures, Replica, Requeue
-from beam_llm.engine.servers import Servers
+from beam_llm.engine.replica import Failures, Replica
+from beam_llm.engine.servers import Requeue, Servers
+from beam_llm.engine.sharing import SYNC_SECS, share_windows
 from beam_llm.engine.spec import EngineSpec
 from beam_llm.engine.wire import Call, Reply
 
@@ -67,12 +68,14 @@ class Pool:
         self._in_flight: list[dict[asyncio.Task[None], _Request]] = [{} for _ in indices]
         self._answers: list[list[tuple[float, float]]] = [[] for _ in indices]
         """When each replica's last answers came, and how long they took."""
-        self._closed = False
+        self._closed = self._is_shared = False
         self._pauses = 0
         self._batches: set[Batch] = set()
         self._tasks: set[asyncio.Task[object]] = set()
         for replica in self._replicas if servers.managed else ():
             self._start(replica.watch())
+        if servers.seat:
+            self._start(self._keep_sharing())
         if servers.count > 1:
             self._start(self._watch_for_lag())
 
@@ -86,7 +89,7 @@ class Pool:
             self._fail(EngineError("The engine was stopped."))
             return
         self.dispatcher.add(_Request(batch, i, call, Failures()) for i, call in enumerate(batch.calls))
-        self._fill()
+        self._share_and_fill()
 
     async def cancel(self, futures: set[Future[None]]) -> None:
         for batch in self._drop({batch for batch in self._batches if batch.done in futures}):
@@ -144,6 +147,23 @@ class Pool:
                 self._in_flight[index][self._start(self._keep_sending(index, request))] = request
         return own
 
+    def _share_and_fill(self) -> None:
+        dispatcher, seat = self.dispatcher, self.servers.seat
+        if seat:
+            self._is_shared = bool(others := seat.others())
+            dispatcher.set_shares(share_windows(seat.number, others, dispatcher.limits, self._widest))
+        self._fill()
+        if seat:
+            seat.publish(dispatcher.claim())
+
+    async def _keep_sharing(self) -> None:
+        while True:
+            await asyncio.sleep(SYNC_SECS)
+            try:
+                self._share_and_fill()
+            except OSError as error:
+                self._fail(error)
+
     async def _keep_sending(self, index: int, request: _Request) -> None:
         task = cast("asyncio.Task[None]", asyncio.current_task())
         work: tuple[int, _Request] | None = index, request
@@ -185,7 +205,7 @@ class Pool:
         limits = self.dispatcher.limits
         if requeue.window:
             limits[index] = min(limits[index], requeue.window)
-        elif limits[index] and self._has_other(index):
+        elif limits[index]:
             progress.warn(f"{self.servers.name_of(index)} {requeue}, so the others take its work for now.")
             self.dispatcher.suspend(index)
             self._start(self._revive(index, call))
@@ -203,10 +223,9 @@ class Pool:
 
     async def _watch_for_lag(self) -> None:
         """A slow replica helps while work is plentiful. Once another has room, it only delays the end."""
-        limits, in_flight = self.dispatcher.limits, self.dispatcher.in_flight
         while True:
             await asyncio.sleep(_LAG_CHECK_SECS)
-            idle = [index for index, limit in enumerate(limits) if in_flight[index] < limit]
+            idle = list(filter(self.dispatcher.has_room, range(len(self._replicas))))
             for index, flights in enumerate(self._in_flight):
                 if any(other != index and self._lags(index, other) for other in idle):
                     requests = list(flights.values())
@@ -219,8 +238,8 @@ class Pool:
     def _lags(self, index: int, other: int) -> bool:
         """Judged by what each has answered since the oldest request at `index` was sent."""
         flights = self._in_flight[index]
-        # A few long answers prove nothing against a replica that is up.
-        if len(flights) < (_LAG_FACTOR if self.dispatcher.limits[index] else 1):
+        # Against a replica that is up, a few long answers prove nothing, and nor do unequal shares.
+        if not flights or (self.dispatcher.limits[index] and (self._is_shared or len(flights) < _LAG_FACTOR)):
             return False
         since = next(iter(flights.values())).sent_at
         own, theirs = (

@@ -14,7 +14,7 @@ import orjson
 from beam_llm.core.errors import EngineError, RowError
 from beam_llm.core.options import EngineOptions
 from beam_llm.engine.api_key import has_key
-from beam_llm.engine.servers import Address, Servers
+from beam_llm.engine.servers import Address, Requeue, Servers
 from beam_llm.engine.transport import Poster
 from beam_llm.engine.wire import Call, KeyRefusedError, Reply, RetryableError, exchange
 
@@ -39,14 +39,6 @@ class Failures:
     crashes: int = 0
     errors: int = 0
     timeouts: int = 0
-
-
-class Requeue(Exception):
-    """The request should wait again, and this replica be given at most `window` at a time."""
-
-    def __init__(self, why: str, window: int = 0) -> None:
-        super().__init__(why)
-        self.window = window
 
 
 class Replica:
@@ -114,7 +106,10 @@ class Replica:
 
     async def probe(self, like: Call) -> bool:
         """Whether it answers a trivial request. Waits for a managed one to be ready."""
-        address = await self._servers.address(self._index)
+        try:
+            address = await self._servers.address(self._index)
+        except Requeue:
+            return False
         if await self._is_serving(like, address):
             return True
         await self._has_crashed(address)  # Which restarts it.
@@ -162,7 +157,8 @@ class Replica:
         except RetryableError as error:
             return error, address, await self._has_crashed(address)
         except TimeoutError:
-            served = self._answered - answered
+            # Those sent after it may have overtaken it on the way.
+            served, ahead = self._answered - answered, max(ahead, self._sending - 1)
             failures.timeouts += 1
             # The server kept answering, but hardly got through the requests ahead: this one was in its queue.
             if 0 < served < 2 * ahead and failures.timeouts <= _MAX_RESENDS_AFTER_TIMEOUT:

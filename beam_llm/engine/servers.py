@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from beam_llm.core.errors import ConfigurationError, EngineError, did_you_mean
 from beam_llm.engine.api_key import ApiKey, KeyMask
+from beam_llm.engine.sharing import Seat
 
 _NARROWEST_WINDOW, _WIDEST_WINDOW = 32, 256
 _TOKENS_OF_A_SHORT_REQUEST = 128
@@ -22,10 +23,20 @@ class Address(NamedTuple):
     """Tells one life of a managed server from the next."""
 
 
+class Requeue(Exception):
+    """The request should wait again, and this replica be given at most `window` at a time."""
+
+    def __init__(self, why: str, window: int = 0) -> None:
+        super().__init__(why)
+        self.window = window
+
+
 class Servers:
     """The replicas that serve one model. As it stands, running servers at fixed URLs."""
 
     managed = False
+    seat: Seat | None = None
+    """Through which the machine's processes share the servers."""
 
     def __init__(self, urls: Sequence[str] = (), secret: str | None = None) -> None:
         self._urls = urls
@@ -43,8 +54,11 @@ class Servers:
     def key_of(self, replica: int) -> ApiKey:
         return self._keys[replica] if self._keys else ApiKey()
 
+    def start(self) -> None:
+        """Starts the servers if they are ours, without waiting for them."""
+
     async def address(self, replica: int) -> Address:
-        """Where the replica is, once it is ready."""
+        """Where the replica is, once it is ready. Raises `Requeue` if only the others can serve for now."""
         return self.ready[replica]
 
     def name_of(self, replica: int) -> str:

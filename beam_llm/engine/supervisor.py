@@ -5,7 +5,7 @@ It shares a folder with its clients:
 - `lease`: every client holds a shared lock on it. When none does, the servers are stopped. The
   kernel drops a killed client's lock, so that needs no goodbye.
 - `alive`: locked for as long as the supervisor runs.
-- `state.json`: each replica's URL once it is ready, or the failure.
+- `state.json`: each replica's URL once it is ready, or its failure.
 - `restart-TOKEN`: asks to replace the server of that token. However many ask, it happens once.
 
 Its settings come on standard input, since the engine's environment may hold secrets.
@@ -29,7 +29,7 @@ from typing import Any
 
 _POLL_SECS = 0.1
 _GRACE_SECS = 6
-_FAILURE_KEPT_SECS = 60
+_MAX_DOUBLINGS = 3
 _LOG_BYTES_KEPT = 100_000
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -84,90 +84,98 @@ class Server:
                 os.waitpid(-self.process.pid, 0)
 
 
-class Supervisor:
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self._folder = folder
-        self._settings = settings
-        self._restarts = 0
-        self._failed_starts = [0 for _ in settings["environments"]]
-        self._failure: dict[str, str] | None = None
-        self._published = ""
-        self._servers: list[Server] = []
+class Replica:
+    """Keeps one server running. Once it has given up, it tries again after ever longer pauses."""
 
-    def run(self) -> None:
-        with (self._folder / "lease").open("a") as lease:
-            try:
-                for index in range(len(self._failed_starts)):
-                    (self._folder / f"vllm-{index}.log").write_bytes(b"")
-                    self._servers.append(self._start(index))
-                while self._failure is None and _is_held(lease):
-                    for index in range(len(self._servers)):
-                        self._failure = self._failure or self._check_replica(index)
-                    self._publish()
-                    time.sleep(_POLL_SECS)
-                self._stop()
-                # Late threads should hear of the failure, and not start the engine again.
-                deadline = time.monotonic() + _FAILURE_KEPT_SECS
-                while time.monotonic() < deadline and _is_held(lease):
-                    time.sleep(_POLL_SECS)
-            finally:
-                self._stop()
-                (self._folder / "state.json").unlink(missing_ok=True)
+    def __init__(self, folder: Path, settings: dict[str, Any], index: int) -> None:
+        self._folder, self._settings, self._index = folder, settings, index
+        self._log = folder / f"vllm-{index}.log"
+        self._log.write_bytes(b"")
+        self._restarts = self._failed_starts = self._pauses = 0
+        self._next_start = 0.0
+        self.server: Server | None = None
+        self.failure: dict[str, str] | None = None
+        """Why it last gave up, until it is ready again."""
 
-    def _start(self, index: int) -> Server:
-        environment = self._settings["environments"][index]
-        return Server(self._settings["arguments"], environment, self._folder / f"vllm-{index}.log")
+    def check(self) -> None:
+        settings, server, now = self._settings, self.server, time.monotonic()
+        if server is None:
+            if now >= self._next_start:
+                self.server = Server(settings["arguments"], settings["environments"][self._index], self._log)
+        elif server.process.poll() is not None or (self._folder / f"restart-{server.token}").exists():
+            self._end(server, self._why_give_up(server))
+        elif not server.ready:
+            if server.is_healthy():
+                server.ready, server.ready_since = True, now
+                self.failure, self._failed_starts = None, 0
+            elif now - server.started > (limit := settings["startup_timeout_secs"]):
+                self._end(server, f"vLLM was not ready after {limit:g} s. Raise startup_timeout_secs.")
 
-    def _check_replica(self, index: int) -> dict[str, str] | None:
-        """Restarts the replica if it needs that. Gives the failure if it cannot go on."""
-        server = self._servers[index]
-        request = self._folder / f"restart-{server.token}"
-        if server.process.poll() is None and not request.exists():
-            if not server.ready and server.is_healthy():
-                server.ready, server.ready_since = True, time.monotonic()
-            limit = self._settings["startup_timeout_secs"]
-            if not server.ready and time.monotonic() - server.started > limit:
-                return _failure(server, f"vLLM was not ready after {limit:g} s. Raise startup_timeout_secs.")
-            return None
+    def _why_give_up(self, server: Server) -> str | None:
+        """Counts the server's end. None if another should start at once."""
         if server.ready:
             if time.monotonic() - server.ready_since >= self._settings["healthy_secs"]:
-                self._restarts = 0  # Crashes that are far apart are no crash loop.
+                self._restarts = self._pauses = 0  # Crashes that are far apart are no crash loop.
             self._restarts += 1
             if self._restarts > self._settings["max_restarts"]:
-                what = f"vLLM crashed or hung {self._restarts} times, which is over max_engine_restarts."
-                return _failure(server, what, stage="serving")
-            self._failed_starts[index] = 0
+                return f"vLLM crashed or hung {self._restarts} times, which is over max_engine_restarts."
         else:
-            self._failed_starts[index] += 1
-            if self._failed_starts[index] > 1 or re.search(self._settings["hopeless"], server.log_tail()):
-                return _failure(server, f"vLLM failed to start (exit status {server.process.returncode}).")
-        server.kill()
-        request.unlink(missing_ok=True)
-        self._servers[index] = self._start(index)
+            self._failed_starts += 1
+            if self._failed_starts > 1 or re.search(self._settings["hopeless"], server.log_tail()):
+                return f"vLLM failed to start (exit status {server.process.returncode})."
         return None
 
-    def _publish(self) -> None:
-        replicas = [{"url": s.url, "token": s.token} if s.ready else None for s in self._servers]
-        state = json.dumps({"replicas": replicas, "restarts": self._restarts, "failure": self._failure})
-        if state != self._published:
-            (self._folder / "state.new").write_text(state)
-            (self._folder / "state.new").replace(self._folder / "state.json")
-            self._published = state
-
-    def _stop(self) -> None:
-        """Asks first, so that vLLM can remove its shared memory."""
-        serving = [server.process for server in self._servers if server.ready]
-        for process in serving:
-            process.terminate()
-        deadline = time.monotonic() + _GRACE_SECS
-        while time.monotonic() < deadline and any(process.poll() is None for process in serving):
-            time.sleep(_POLL_SECS / 4)
-        while self._servers:
-            self._servers.pop().kill()
+    def _end(self, server: Server, failure: str | None) -> None:
+        server.kill()
+        self.server = None
+        (self._folder / f"restart-{server.token}").unlink(missing_ok=True)
+        if failure:
+            self.failure = {
+                "what": failure,
+                "stage": "serving" if server.ready else "starting",
+                "token": server.token,
+                "log": server.log_tail(),
+                "log_file": str(server.log),
+            }
+            pause = self._settings["pause_secs"] * 2 ** min(self._pauses, _MAX_DOUBLINGS)
+            self._next_start = time.monotonic() + pause
+            self._pauses += 1
 
 
-def _failure(server: Server, what: str, stage: str = "starting") -> dict[str, str]:
-    return {"what": what, "stage": stage, "log": server.log_tail(), "log_file": str(server.log)}
+def supervise(folder: Path, settings: dict[str, Any]) -> None:
+    replicas = [Replica(folder, settings, index) for index in range(len(settings["environments"]))]
+    published = None
+    with (folder / "lease").open("a") as lease:
+        try:
+            while _is_held(lease):
+                for replica in replicas:
+                    replica.check()
+                servers = [replica.server for replica in replicas]
+                state = {
+                    "replicas": [
+                        {"url": s.url, "token": s.token} if s and s.ready else None for s in servers
+                    ],
+                    "failures": [replica.failure for replica in replicas],
+                }
+                if state != published:
+                    (folder / "state.new").write_text(json.dumps(published := state))
+                    (folder / "state.new").replace(folder / "state.json")
+                time.sleep(_POLL_SECS)
+        finally:
+            _stop([replica.server for replica in replicas if replica.server])
+            (folder / "state.json").unlink(missing_ok=True)
+
+
+def _stop(servers: list[Server]) -> None:
+    """Asks first, so that vLLM can remove its shared memory."""
+    serving = [server.process for server in servers if server.ready]
+    for process in serving:
+        process.terminate()
+    deadline = time.monotonic() + _GRACE_SECS
+    while time.monotonic() < deadline and any(process.poll() is None for process in serving):
+        time.sleep(_POLL_SECS / 4)
+    for server in servers:
+        server.kill()
 
 
 def _is_held(lease: Any) -> bool:
@@ -183,4 +191,4 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    Supervisor(Path(sys.argv[1]), json.load(sys.stdin)).run()
+    supervise(Path(sys.argv[1]), json.load(sys.stdin))

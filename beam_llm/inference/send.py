@@ -1,5 +1,6 @@
 """The step that sends ranges."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
@@ -21,6 +22,7 @@ from beam_llm.inference.sender import Answered, Chunk, Sender
 from beam_llm.inference.workload import EncodedBlock, Workload
 
 _CHUNK_BYTES = 48 << 20
+_POLL_SECS = 0.05
 _MEMORY = attrgetter("memory")
 
 for _kind in (Block, EncodedBlock, Answered):
@@ -32,10 +34,10 @@ class Send(beam.DoFn):
     """From ranges to `Answered` blocks. A bundle ends only once its replies are durable."""
 
     def __init__(self, workload: Workload, checkpoint: Checkpoint | None, monitor: progress.Monitor) -> None:
-        self._arguments = (workload, checkpoint, monitor)
+        self._workload, self._checkpoint, self._monitor = workload, checkpoint, monitor
 
     def start_bundle(self) -> None:
-        self._sender = Sender(*self._arguments)
+        self._sender = Sender(self._workload, self._checkpoint, self._monitor)
 
     def process(self, element: Any) -> Iterator[Any]:
         number, parts = element
@@ -44,14 +46,22 @@ class Send(beam.DoFn):
         yield from self._emit(
             self._sender.send(chunks, number, map(CheckpointEntry._make, unpacked(parts, stored=True)))
         )
+        self._wait_for_turn()
 
     def finish_bundle(self) -> Iterator[Any]:
         yield from self._emit(self._sender.drain())
         self._sender.close()
+        self._wait_for_turn()
 
     def teardown(self) -> None:
         if hasattr(self, "_sender"):
             self._sender.close()
+
+    def _wait_for_turn(self) -> None:
+        """A runner hands a free thread its next range at once, however much its engine already has to do."""
+        while not engine_for(self._workload.tasks[0].engine).wants_more():
+            self._monitor.raise_if_cancelled()
+            time.sleep(_POLL_SECS)
 
     def _emit(self, blocks: Iterable[Answered]) -> Iterator[Any]:
         try:

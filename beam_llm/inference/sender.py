@@ -20,8 +20,6 @@ from beam_llm.inference.checkpoint_writer import open_writer
 from beam_llm.inference.deduplicate import Deduplicator, PendingBlock, PendingRequest, Slot
 from beam_llm.inference.workload import EncodedBlock, Workload
 
-# The next range is taken while the engine still has this many requests to start, so it never idles.
-_BACKLOG = 1024
 _MAX_PENDING_BYTES = 128 << 20
 _POLL_SECS = 0.05
 
@@ -132,7 +130,7 @@ class Sender:
 
     def _has_room(self) -> bool:
         held = sum(chunk.memory for chunk in self._pending)
-        return self._engine.backlog <= _BACKLOG and held <= _MAX_PENDING_BYTES
+        return held <= _MAX_PENDING_BYTES and self._engine.wants_more()
 
     def _collect(self, until: Callable[[], bool]) -> Iterator[Answered]:
         while True:

@@ -1,5 +1,7 @@
 """The `vllm serve` command, finding the program, and installing it."""
 
+import itertools
+import os
 import sys
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from beam_llm.engine.locate import build_note, find_vllm
 from tests.support.google_site.google_pins import NOWHERE
 
 L4, T4 = Gpu("0", "L4", capability=8.9), Gpu("0", "T4", capability=7.5)
+H100, A100 = Gpu("0", "NVIDIA H100 80GB HBM3", 81559, 9.0), Gpu("0", "NVIDIA A100-SXM4-80GB", 81920, 8.0)
 
 
 def command(gpus=(), config=None, **options):
@@ -39,6 +42,29 @@ def test_a_cpu_and_a_gpu_each_get_their_own_settings():
     assert "--gpu-memory-utilization 0.85" in line([L4])
     assert "--enforce-eager" not in line([L4])
     assert "--trust-remote-code" not in line()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cpus", "flags", "window", "api_servers"),
+    [
+        ([], 64, {}, 64, None),
+        ([L4], 16, {}, 512, None),
+        ([A100] * 8, 96, {}, 512, None),
+        ([H100] * 8, 208, {}, 2048, "4"),
+        ([H100] * 8, 64, {}, 2048, "2"),
+        ([H100], 4, {}, 2048, None),
+        ([H100], 26, {"max_num_seqs": 100}, 200, None),
+        ([H100], 26, {"api_server_count": 1}, 2048, "1"),
+        ([L4], 16, {"performance_mode": "throughput"}, 1024, "2"),
+        ([H100] * 2, 52, {"data_parallel_size": 2}, 4096, None),
+    ],
+)
+def test_the_window_and_the_api_servers_follow_the_gpu(gpus, cpus, flags, window, api_servers, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: cpus)
+    made = command(gpus, vllm_server_kwargs=flags)
+
+    assert made.max_in_flight == window
+    assert dict(itertools.pairwise(made.arguments)).get("--api-server-count") == api_servers
 
 
 def test_the_users_flags_win_in_any_spelling():

@@ -55,3 +55,17 @@ def test_one_prefix_is_split_rather_than_leave_a_replica_idle():
     sent = simulate([[text(0, index) for index in range(200)]], replicas=2, limit=8)
 
     assert min(len(sent[0]), len(sent[1])) >= 60
+
+
+def test_callers_fetch_one_at_a_time_and_only_when_little_waits():
+    dispatcher = Dispatcher(1, 8, text_of=bytes)
+    assert dispatcher.may_fetch("a", now=0) and dispatcher.may_fetch("b", now=0), "nothing waits"
+
+    dispatcher.add([b"x"] * 1030)
+    assert not dispatcher.may_fetch("a", now=0)
+    list(dispatcher.take())
+    assert [dispatcher.may_fetch(caller, now=0) for caller in "aba"] == [True, False, True]
+    assert dispatcher.may_fetch("b", now=10), "the first found no work"
+
+    dispatcher.add([b"x"])
+    assert dispatcher.may_fetch("c", now=10), "the second has brought its work"

@@ -29,6 +29,17 @@ def test_waiting_in_a_healthy_servers_queue_is_no_timeout():
         assert outcomes(engine(endpoint=server.url, request_timeout_secs=1), numbered(300)) == ["ok"] * 300
 
 
+def test_nor_is_it_for_a_request_that_later_ones_overtook():
+    class Overtaken(Queueing):
+        async def _fault(self, body, request):
+            if body["prompt"] == "p0" and self.prompts.count("p0") == 1:
+                await asyncio.sleep(0.3)
+            await super()._fault(body, request)
+
+    with Overtaken() as server:
+        assert outcomes(engine(endpoint=server.url, request_timeout_secs=1), numbered(150)) == ["ok"] * 150
+
+
 def test_an_endpoint_that_dies_half_way_costs_no_row(server, caplog):
     with StandIn() as doomed:
         server.delay = doomed.delay = 0.01

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from beam_llm import ConfigurationError, EngineError
-from beam_llm.engine import hardware, replica
+from beam_llm.engine import command, hardware, replica
+from beam_llm.engine import managed as managed_servers
 from tests.engine.sending import engine, numbered, outcomes
 from tests.models.folders import REPO, WEIGHT_BYTES, WEIGHTS
 from tests.support.engines import wait_until
@@ -92,6 +93,7 @@ def test_each_replica_gets_its_own_gpus(managed, monkeypatch):
         ({"fault": "memory"}, "CUDA out of memory", "tensor_parallel_size"),
         ({"fault": "context"}, "estimated maximum model length", "Lower max_model_len"),
         ({"fault": "driver"}, "found version 12020", "VLLM_ENABLE_CUDA_COMPATIBILITY"),
+        ({"fault": "shm"}, "160 MiB required", "--shm-size"),
         ({"no-such-flag": None}, "--no-such-flag", "vllm_server_kwargs"),
     ],
 )
@@ -149,3 +151,52 @@ def test_a_request_that_kills_the_engine_is_found_and_the_rest_succeed(managed):
     results = outcomes(engine(**managed.options({"delay": 0.1})), prompts)
 
     assert results == [*["ok"] * 5, "engine_crashed", *["ok"] * 5]
+
+
+@pytest.mark.parametrize("fault", ["memory", "crash-always"])
+def test_one_bad_replica_leaves_the_work_to_the_others(managed, monkeypatch, caplog, fault):
+    monkeypatch.setattr(hardware, "gpus", lambda _: [hardware.Gpu("0"), hardware.Gpu("1")])
+    sender = engine(**managed.options({"fault": fault, "bad-gpu": 0}, max_engine_restarts=0, max_in_flight=3))
+    state = sender.servers._folder / "state.json"
+
+    def has_given_up():
+        assert outcomes(sender, numbered(40)) == ["ok"] * 40
+        return json.loads(state.read_text())["failures"][0]
+
+    wait_until(has_given_up)
+    assert outcomes(sender, numbered(40)) == ["ok"] * 40
+    assert "Replica 0" in caplog.text and len(managed.starts) == 2
+
+
+def test_a_retry_after_a_failure_waits_for_the_next_start(managed, monkeypatch):
+    monkeypatch.setattr(managed_servers, "_PAUSE_SECS", 1)
+    monkeypatch.setattr(managed_servers, "_REPORT_SECS", 0)
+    sender = engine(**managed.options({"fault": "bad-at-first"}))
+
+    with pytest.raises(EngineError, match="failed to start"):
+        outcomes(sender, ["a"])
+    assert outcomes(sender, ["a"]) == ["ok"]
+    assert len(managed.starts) == 3
+
+
+def test_a_retry_after_a_wrong_configuration_fails_at_once(managed, monkeypatch):
+    monkeypatch.setattr(managed_servers, "_REPORT_SECS", 0)
+    sender = engine(**managed.options({"fault": "context"}))
+
+    for _ in range(2):
+        with pytest.raises(ConfigurationError, match="Lower max_model_len"):
+            outcomes(sender, ["a"])
+    assert len(managed.starts) == 1
+
+
+def test_too_little_shared_memory_is_refused_before_the_download(managed, monkeypatch, tmp_path):
+    monkeypatch.setattr(hardware, "gpus", lambda _: [hardware.Gpu("0"), hardware.Gpu("1")])
+    monkeypatch.setattr(command, "free_shared_memory", lambda: 64 * 2**20)
+    with Hub() as hub:
+        hub.add(REPO, managed.model)
+        hub.use(monkeypatch, tmp_path)
+        with pytest.raises(ConfigurationError, match=r"/dev/shm has 64 MiB free.*--shm-size.*Dataflow"):
+            outcomes(engine(**managed.options(model_name=REPO, tensor_parallel_size=2)), ["a"])
+        assert not hub.sent[WEIGHTS]
+
+        assert engine(**managed.options(model_name=REPO)).servers.count == 2, "one GPU each needs none"

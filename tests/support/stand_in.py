@@ -26,6 +26,7 @@ STARTUP_LOGS = {
     "16.00 GiB KV cache is needed. Based on the available memory, "
     "the estimated maximum model length is 9000.",
     "driver": "RuntimeError: The NVIDIA driver on your system is too old (found version 12020).",
+    "shm": "RuntimeError: Insufficient space in /dev/shm for shared-memory allocation: 160 MiB required",
     "strange": "RuntimeError: something that nobody has seen before",
 }
 
@@ -123,7 +124,8 @@ class StandIn:
         if self.is_prefilling:
             self._cache_usage += 0.001
             tokens += f'vllm:kv_cache_usage_perc{{engine="0"}} {self._cache_usage}\n'
-        return web.Response(text=tokens + (cache if self.cache_tokens else ""))
+        most = f"stand_in:most_in_flight {self.most_in_flight}\n"
+        return web.Response(text=most + tokens + (cache if self.cache_tokens else ""))
 
     async def _models(self, request):
         model = {"id": self.model, "object": "model", "root": self.root, "max_model_len": self.max_model_len}
@@ -248,6 +250,7 @@ def main():
     parser.add_argument("--port", type=int)
     parser.add_argument("--served-model-name", default=MODEL)
     parser.add_argument("--fault")
+    parser.add_argument("--bad-gpu", help="The only device that has the fault.")
     parser.add_argument("--delay", type=float, default=0)
     arguments, others = parser.parse_known_args()
     starts = 1
@@ -260,6 +263,10 @@ def main():
         starts = len(Path(journal).read_text().splitlines())
     if "--no-such-flag" in others:
         parser.error("unrecognized arguments: --no-such-flag")
+    if arguments.bad_gpu not in (None, os.environ.get("CUDA_VISIBLE_DEVICES")):
+        arguments.fault = None
+    if arguments.fault == "bad-at-first" and starts <= 2:
+        arguments.fault = "strange"
     if arguments.fault in STARTUP_LOGS:
         sys.exit("\n".join([STARTUP_LOGS[arguments.fault], *(f"  frame {line}" for line in range(40))]))
     if arguments.fault == "never-ready":
