@@ -31,8 +31,8 @@ class PrefixBatchingConfig:
         max_batch_duration_secs: In a stream, the longest that an element waits for others.
         max_batch_weight: The most weight in a batch, by `element_size_fn`.
         element_size_fn: An element's weight. By default 1.
-        min_ranges: Into how many pieces, at least, ordered input is cut. By default one for each
-            thread that the pipeline's options promise.
+        min_ranges: Into how many pieces, at least, ordered input is cut. By default it follows
+            the GPUs, or the local workers, that the pipeline's options promise.
     """
 
     key_fn: Callable[[Any], Any] | None = None

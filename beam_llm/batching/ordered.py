@@ -1,18 +1,20 @@
 """The ordered strategy: a distributed sort, in which no worker holds more than a range."""
 
 import bisect
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import apache_beam as beam
-from apache_beam.options.pipeline_options import DirectOptions, WorkerOptions
+from apache_beam.options.pipeline_options import DirectOptions
 
 from beam_llm.batching.batches import Item, to_batches
 from beam_llm.batching.config import PrefixBatchingConfig
-from beam_llm.batching.ranges import MIN_RANGE_ROWS, KeySample, plan_ranges
+from beam_llm.batching.ranges import MIN_RANGE_ROWS, KeySample, RangeLimits, plan_ranges
 
 _LOCAL_RUNNERS = ("SwitchingDirectRunner", "BundleBasedDirectRunner", "FnApiRunner")
 _THREADS_IF_UNKNOWN = 16
+_MACHINES_IF_UNKNOWN = 4
 # The threads of one process share one window of requests, so more ranges keep no more engines busy.
 _MIN_RANGE_ROWS_IN_ONE_PROCESS = 256
 
@@ -26,8 +28,8 @@ class OrderByPrefix(beam.PTransform):
 
     def expand(self, items: beam.PCollection) -> beam.PCollection:
         config = self._config
-        limits = (config.min_ranges, MIN_RANGE_ROWS) if config.min_ranges else range_limits(items.pipeline)
-        plan = _PlanRanges(*limits)
+        limits = RangeLimits(config.min_ranges) if config.min_ranges else range_limits(items.pipeline)
+        plan = _PlanRanges(limits)
         bounds = items | "PlanRanges" >> beam.CombineGlobally(plan).without_defaults()
         return (
             items
@@ -37,29 +39,27 @@ class OrderByPrefix(beam.PTransform):
         )
 
 
-def range_limits(pipeline: beam.Pipeline) -> tuple[int, int]:
-    """The fewest ranges that keep the pipeline's threads busy, and the fewest rows worth a range."""
-    min_rows = _MIN_RANGE_ROWS_IN_ONE_PROCESS if _is_one_process(pipeline) else MIN_RANGE_ROWS
-    return expected_threads(pipeline), min_rows
+def range_limits(pipeline: beam.Pipeline) -> RangeLimits:
+    """A local runner deals ranges to its workers in turn. Any other gives them to whichever is free."""
+    if not is_local(pipeline):
+        return RangeLimits.for_fleet(expected_engines(pipeline))
+    direct = pipeline.options.view_as(DirectOptions)
+    is_one_process = direct.direct_running_mode != "multi_processing"
+    min_rows = _MIN_RANGE_ROWS_IN_ONE_PROCESS if is_one_process else MIN_RANGE_ROWS
+    return RangeLimits(direct.direct_num_workers or _THREADS_IF_UNKNOWN, min_rows)
 
 
-def expected_threads(pipeline: beam.Pipeline) -> int:
-    """How many ranges can run at once. More ranges than that would only make batches smaller."""
-    if _is_local(pipeline):
-        return pipeline.options.view_as(DirectOptions).direct_num_workers or _THREADS_IF_UNKNOWN
-    workers = pipeline.options.view_as(WorkerOptions)
-    machines = workers.max_num_workers or workers.num_workers or 4
-    threads = pipeline.options.get_all_options().get("number_of_worker_harness_threads")
-    return machines * (threads or _THREADS_IF_UNKNOWN)
+def expected_engines(pipeline: beam.Pipeline) -> int:
+    """One for each GPU that the options of a remote runner promise, and at least one for each machine."""
+    options = pipeline.options.get_all_options()
+    given = str([options.get("dataflow_service_options"), options.get("experiments")])
+    gpus = re.search(r"worker_accelerator=[^']*\bcount:(\d+)", given)
+    machines = options.get("max_num_workers") or options.get("num_workers") or _MACHINES_IF_UNKNOWN
+    return machines * max(int(gpus[1]) if gpus else 1, 1)
 
 
-def _is_local(pipeline: beam.Pipeline) -> bool:
+def is_local(pipeline: beam.Pipeline) -> bool:
     return any(kind.__name__ in _LOCAL_RUNNERS for kind in type(pipeline.runner).__mro__)
-
-
-def _is_one_process(pipeline: beam.Pipeline) -> bool:
-    mode = pipeline.options.view_as(DirectOptions).direct_running_mode
-    return _is_local(pipeline) and mode != "multi_processing"
 
 
 def _key_by_range(item: Item, bounds: Any) -> tuple[int, Any]:
@@ -67,9 +67,8 @@ def _key_by_range(item: Item, bounds: Any) -> tuple[int, Any]:
 
 
 class _PlanRanges(beam.CombineFn):
-    def __init__(self, min_ranges: int, min_rows: int) -> None:
-        self._min_ranges = min_ranges
-        self._min_rows = min_rows
+    def __init__(self, limits: RangeLimits) -> None:
+        self._limits = limits
 
     def create_accumulator(self) -> KeySample:
         return KeySample()
@@ -85,4 +84,4 @@ class _PlanRanges(beam.CombineFn):
         return merged
 
     def extract_output(self, sample: KeySample) -> list[bytes]:
-        return plan_ranges(sample, self._min_ranges, self._min_rows)
+        return plan_ranges(sample, *self._limits)

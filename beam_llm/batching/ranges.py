@@ -8,12 +8,16 @@ import os
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 from beam_llm.batching.prompts import HASH_BYTES
 
 RANGE_ROWS = 2048
 RANGE_BYTES = 16 * 2**20
 MIN_RANGE_ROWS = 8
+# Engines end together only if a runner has ranges left to give to whichever runs low.
+_RANGES_AN_ENGINE = 32
+_MIN_SPARE_RANGE_ROWS = 256
 _SAMPLES_A_RANGE = 16
 
 
@@ -57,12 +61,27 @@ class KeySample:
             self._threshold = max(self._threshold, heapq.heappop(self._heap)[0])
 
 
-def plan_ranges(sample: KeySample, min_ranges: int, min_rows: int = MIN_RANGE_ROWS) -> list[bytes]:
-    """The bounds for a sampled input. Ranges come in multiples of `min_ranges`, so threads end together."""
-    ranges = min_ranges * math.ceil(round(sample.weight, 6) / min_ranges)
-    return range_bounds(
-        sample.weighted_keys(), min(ranges, max(sample.rows // min_rows, math.ceil(sample.weight)))
-    )
+class RangeLimits(NamedTuple):
+    min_ranges: int
+    """Ranges come in multiples of this, so that those who share them end together."""
+    min_rows: int = MIN_RANGE_ROWS
+    """The fewest rows worth a range."""
+    spare_ranges: int = 0
+    """Up to this many are cut, as long as each fills a good part of an engine."""
+
+    @classmethod
+    def for_fleet(cls, engines: int) -> Self:
+        return cls(engines, spare_ranges=_RANGES_AN_ENGINE * engines if engines > 1 else 0)
+
+
+def plan_ranges(
+    sample: KeySample, min_ranges: int, min_rows: int = MIN_RANGE_ROWS, spare_ranges: int = 0
+) -> list[bytes]:
+    """The bounds for a sampled input, within the `RangeLimits`."""
+    even = min_ranges * math.ceil(round(sample.weight, 6) / min_ranges)
+    ranges = min(even, max(sample.rows // min_rows, math.ceil(sample.weight)))
+    spare = min(spare_ranges, sample.rows // _MIN_SPARE_RANGE_ROWS)
+    return range_bounds(sample.weighted_keys(), max(ranges, spare))
 
 
 def range_bounds(sample: Sequence[tuple[bytes, float]], ranges: int) -> list[bytes]:

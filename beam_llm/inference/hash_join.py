@@ -1,7 +1,7 @@
 """Side shuffles by hash. They carry hashes and stored replies, never rows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import apache_beam as beam
@@ -35,8 +35,13 @@ class HashJoin:
         buckets = groups | "BucketRequests" >> self._bucket() | "GroupRequests" >> beam.GroupByKey()
         return buckets | "FindSplitRequests" >> beam.FlatMap(_find_splits)
 
-    def stored_replies(self, wanted: beam.PCollection, checkpoint: Checkpoint) -> beam.PCollection:
-        """From lists of (fingerprint, range), each range's entries in the checkpoint."""
+    def stored_replies(
+        self, wanted: beam.PCollection, checkpoint: Checkpoint, on_missing: Callable[[], None]
+    ) -> beam.PCollection:
+        """From lists of (fingerprint, range), each range's entries in the checkpoint.
+
+        A worker that finds a fingerprint with none calls `on_missing`.
+        """
         stored = (
             wanted.pipeline
             | "Start" >> beam.Impulse()
@@ -49,7 +54,7 @@ class HashJoin:
             (stored, wanted | "BucketWanted" >> self._bucket())
             | "StoredAndWanted" >> beam.Flatten()
             | "GroupFingerprints" >> beam.GroupByKey()
-            | "MatchStored" >> beam.FlatMap(_match, self._packer).with_output_types(Keyed)
+            | "MatchStored" >> beam.FlatMap(_match, self._packer, on_missing).with_output_types(Keyed)
         )
 
     def _bucket(self, is_stored: bool = False) -> beam.PTransform:
@@ -109,12 +114,15 @@ def _read_files(group: Any, checkpoint: Checkpoint) -> Iterable[Any]:
     return map(from_table, checkpoint.read(group))
 
 
-def _match(bucket: Any, packer: Packer) -> Iterator[Any]:
+def _match(bucket: Any, packer: Packer, on_missing: Callable[[], None]) -> Iterator[Any]:
     ranges = defaultdict(set)
     for fingerprint, number in unpacked(bucket[1]):
         ranges[fingerprint].add(number)
-    found = defaultdict(list)
+    found, missing = defaultdict(list), set(ranges)
     for entry in unpacked(bucket[1], stored=True):
+        missing.discard(entry[0])
         for number in ranges.get(entry[0], ()):
             found[number].append(entry)
+    if missing:
+        on_missing()
     return ((number, (True, packer.pack(entries, len(entries)))) for number, entries in found.items())

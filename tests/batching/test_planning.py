@@ -5,13 +5,14 @@ import itertools
 import random
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from beam_llm import PrefixBatchingConfig
 from beam_llm.batching.batches import ToItem, to_batches
 from beam_llm.batching.prompts import sort_key
-from beam_llm.batching.ranges import RANGE_BYTES, RANGE_ROWS, KeySample, plan_ranges
+from beam_llm.batching.ranges import RANGE_BYTES, RANGE_ROWS, KeySample, RangeLimits, plan_ranges
 from tests.support.pipelines import EPOCH, WHOLE
 
 _BLOCKS = st.sampled_from(["a" * 64, "b" * 64, "c" * 100, "é", "\ud800", ""])
@@ -87,6 +88,18 @@ def test_ranges_of_a_sampled_input_stay_bounded_in_rows_and_bytes():
 
     assert max(map(len, ranges)) <= 2.5 * RANGE_ROWS
     assert max(sum(size for _, size in each) for each in ranges) <= 2.5 * RANGE_BYTES
+
+
+@pytest.mark.parametrize(
+    ("rows", "engines", "ranges"),
+    [(10, 64, 1), (1000, 1, 1), (1000, 8, 8), (4000, 2, 15), (20_000, 2, 64), (20_000, 1, 10)],
+)
+def test_a_small_job_gets_a_range_an_engine_and_more_only_if_they_are_large(rows, engines, ranges):
+    sample, source = KeySample(_random=random.Random(0)), random.Random(1)
+    for _ in range(rows):
+        sample.add(source.randbytes(12), 100)
+
+    assert len(plan_ranges(sample, *RangeLimits.for_fleet(engines))) + 1 == ranges
 
 
 def test_a_huge_prompt_has_a_small_key():

@@ -5,11 +5,13 @@ from collections import Counter
 import apache_beam as beam
 import numpy as np
 import pytest
+from apache_beam.runners.portability.portable_runner import PortableRunner
 from apache_beam.testing.test_stream import TestStream
 from apache_beam.transforms.window import FixedWindows, Sessions, TimestampedValue
 
 from beam_llm import BatchByPrefix, ConfigurationError, PrefixBatchingConfig
-from beam_llm.batching.ordered import expected_threads
+from beam_llm.batching.ordered import range_limits
+from beam_llm.batching.ranges import RangeLimits
 from tests.support.pipelines import collect, collect_stream, local_pipeline
 
 STRATEGIES = ["ordered", "keyed", "off"]
@@ -69,7 +71,21 @@ def test_prompts_with_one_prefix_are_neighbours(strategy):
 
 
 def test_there_is_a_range_for_each_thread_of_a_local_job():
-    assert expected_threads(local_pipeline(workers=5)) == 5
+    assert range_limits(local_pipeline(workers=5)).min_ranges == 5
+
+
+@pytest.mark.parametrize(
+    ("options", "engines"),
+    [
+        ({"num_workers": 3, "number_of_worker_harness_threads": 512}, 3),
+        ({"max_num_workers": 2, "dataflow_service_options": ["worker_accelerator=type:t;count:8;a"]}, 16),
+        ({"num_workers": 2, "experiments": ["count:9", "worker_accelerator=type:t;count:4"]}, 8),
+    ],
+)
+def test_a_fleets_ranges_follow_its_gpus_and_not_its_threads(options, engines):
+    pipeline = local_pipeline(runner=PortableRunner(), **options)
+
+    assert range_limits(pipeline) == RangeLimits.for_fleet(engines)
 
 
 def test_conversations_are_ordered_by_all_of_their_messages():
