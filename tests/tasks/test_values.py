@@ -11,6 +11,7 @@ from beam_llm import ConfigurationError, RowError
 from beam_llm.connectors.memory import MemorySource
 from beam_llm.inference.workload import Workload
 from beam_llm.tasks.spec import GenerateSpec
+from tests.support.jobs import codes
 from tests.support.stand_in import MODEL
 
 TEXT_MAP = pa.map_(pa.string(), pa.string())
@@ -276,3 +277,12 @@ def test_an_openai_batch_file_is_named_as_such(sent):
 
     with pytest.raises(ConfigurationError, match="is an OpenAI batch file, which is not read yet"):
         sent([row])
+
+
+def test_a_call_of_a_rows_own_tool_is_never_an_empty_answer(generate, server):
+    called = {"content": None, "tool_calls": [call("c1", "{}")], "finish_reason": "tool_calls"}
+    server.intercept = lambda body, request: called if body["messages"][0]["content"] == "call" else None
+    rows = [{"prompt": prompt, "params": {"tools": [tool("weather")]}} for prompt in ("call", "text")]
+
+    assert codes(generate(rows, params_column="params")) == {"call": "invalid_input", "text": None}
+    assert codes(generate(rows, params_column="params", **FORMATTER)) == {"call": None, "text": None}
