@@ -117,13 +117,12 @@ def read_batches(
                 buffer_size=0 if is_small else part,
                 **_SPARK_TIMES,
             )
-            yield from parquet.iter_batches(batch_rows(parquet), run, columns, use_threads=False)
+            yield from parquet.iter_batches(_batch_rows(footer, run), run, columns, use_threads=False)
 
 
-def batch_rows(parquet: pq.ParquetFile) -> int:
+def _batch_rows(footer: pq.FileMetaData, run: Sequence[int]) -> int:
     """How many rows to decode at once. Repeated values take far more than the footer says, hence the cap."""
-    groups = map(parquet.metadata.row_group, range(min(parquet.num_row_groups, 8)))
-    row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    row_bytes = max(group.total_byte_size // max(group.num_rows, 1) for group in map(footer.row_group, run))
     return min(BLOCK_ROWS // 4, block_rows(1, row_bytes))
 
 
