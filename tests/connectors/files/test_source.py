@@ -2,6 +2,7 @@ import gzip
 import os
 import pickle
 import uuid
+from unittest import mock
 
 import apache_beam as beam
 import deltalake
@@ -9,8 +10,9 @@ import pyarrow as pa
 import pytest
 
 from beam_llm.connectors.files import FileSource, chunks, listing
+from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
-from tests.connectors.files.helpers import outcomes, read, rows_of, values
+from tests.connectors.files.helpers import chunked_blocks, outcomes, read, rows_of, values
 from tests.connectors.support import rows_in
 from tests.support.pipelines import collect
 
@@ -134,3 +136,19 @@ def test_a_long_list_of_files_stays_out_of_the_graph_and_is_still_pinned(tmp_pat
 def test_a_file_of_no_bytes_is_warned_of(tmp_path, caplog, name):
     assert read(tmp_path, name, b"") == []
     assert f"{name} is empty (0 bytes)" in caplog.text
+
+
+def test_cloud_storage_is_read_in_chunks_and_compressed(gcs):
+    contents = b"id,prompt\n" + b'1,"two\nlines"\n' * 6
+    storage.write(f"{gcs}/a.csv", contents)
+    storage.write(f"{gcs}/b.csv.zst", pa.compress(contents, "zstd", asbytes=True))
+    assert values(rows_in(chunked_blocks(FileSource(gcs), 40))) == [{"id": "1", "prompt": "two\nlines"}] * 12
+
+
+def test_a_launch_opens_no_more_than_64_files(tmp_path):
+    for number in range(200):
+        (tmp_path / f"{number}.jsonl").write_text('{"prompt": "a"}')
+    with mock.patch.object(storage, "open", wraps=storage.open) as opened:
+        source = FileSource(str(tmp_path), wanted=["prompt"])
+    assert len({call.args[0] for call in opened.call_args_list}) <= 64
+    assert len(rows_of(source)) == 200
