@@ -9,6 +9,7 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
+from beam_llm.batching.tail import likely_steps, longest_first
 from beam_llm.core.block import Block
 from beam_llm.core.progress import Monitor
 from beam_llm.core.response import sum_tokens
@@ -80,7 +81,7 @@ class Sender:
         submitted: list[futures.Future[None]] = []
         for chunk in chunks:
             blocks, requests = zip(*map(deduplicator.add, chunk.blocks), strict=True)
-            unsent = sorted(itertools.chain(*requests), key=operator.attrgetter("key", "task"))
+            unsent = self._in_order(itertools.chain(*requests))
             rows_unsent = sum(len(block.rows) for block in blocks) - sum(each.task == 0 for each in unsent)
             # A row may also wait for a request of an earlier chunk.
             self._pending.append(
@@ -104,6 +105,13 @@ class Sender:
         writer, self._writer = self._writer, None
         if writer:
             writer.close()
+
+    def _in_order(self, requests: Iterable[PendingRequest]) -> list[PendingRequest]:
+        unsent = sorted(requests, key=operator.attrgetter("key", "task"))
+        if self._workload.batching.strategy == "off":
+            return unsent
+        steps = [likely_steps(len(each.request.body), each.request.limit) for each in unsent]
+        return [unsent[index] for index in longest_first([each.key for each in unsent], steps)]
 
     def _submit(self, unsent: Sequence[PendingRequest], number: int) -> Iterator[futures.Future[None]]:
         tasks, size = self._workload.tasks, self._workload.batching.batch_size
