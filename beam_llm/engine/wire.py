@@ -47,6 +47,8 @@ class Call:
     timeout: float | None = None
     headers: Mapping[str, str] | None = None
     query: Mapping[str, str] | None = None
+    rewrite: "Callable[[dict[str, Any]], Reply] | None" = None
+    """Makes the reply from a well-formed body. It runs on the shared loop, so it must not block."""
 
 
 @dataclass(slots=True)
@@ -113,7 +115,7 @@ async def _exchange(poster: Poster, model_name: str, call: Call) -> Reply:
     if not isinstance(reply.body, dict):
         raise RetryableError(f"the reply is not a JSON object: {_excerpt(data)}")
     call.route.validate(reply.body)
-    return reply
+    return call.rewrite(reply.body) if call.rewrite else reply
 
 
 def _validate_choices(body: dict[str, Any]) -> None:

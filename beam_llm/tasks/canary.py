@@ -19,7 +19,7 @@ from beam_llm.tasks.prompts import Prompter
 PROMPT = "Write one plain sentence about the sea."
 _TOKENS_OF_A_START = 24
 _TOKENS_OF_A_SENTENCE = 128
-_FIELDS_THAT_SWITCH_THINKING = ("chat_template_kwargs", "reasoning_effort")
+THINKING_SWITCHES = ("chat_template_kwargs", "reasoning_effort")
 
 _lock = threading.Lock()
 _outcomes: weakref.WeakKeyDictionary[Engine, dict[bytes, Mapping[str, Any]]] = weakref.WeakKeyDictionary()
@@ -33,7 +33,7 @@ def run_canary(engine: Engine, prompter: Prompter, schema: OutputSchema | None) 
     thinks = engine.spec.reasoning_parser is not None
     if not (schema or (thinks and prompter.api == "chat")):
         return {}
-    body = {**_trial_request(prompter, schema, thinks), "model": engine.spec.options.model_name}
+    body = {**trial_request(prompter, schema, thinks), "model": engine.spec.options.model_name}
     key = encode([body, schema and schema.constraint])
     with _lock:
         outcomes = _outcomes.setdefault(engine, {})
@@ -55,7 +55,7 @@ def run_canary(engine: Engine, prompter: Prompter, schema: OutputSchema | None) 
         return outcomes[key]
 
 
-def _trial_request(prompter: Prompter, schema: OutputSchema | None, thinks: bool) -> dict[str, Any]:
+def trial_request(prompter: Prompter, schema: OutputSchema | None, thinks: bool) -> dict[str, Any]:
     fields = prompter.fields
     # A system prompt can switch thinking on or off.
     system = [{"role": "system", "content": prompter.system.source}] if thinks and prompter.system else []
@@ -66,7 +66,7 @@ def _trial_request(prompter: Prompter, schema: OutputSchema | None, thinks: bool
         limit = _TOKENS_OF_A_SENTENCE
     return {
         **({"messages": messages} if prompter.api == "chat" else {"prompt": PROMPT}),
-        **{name: fields[name] for name in _FIELDS_THAT_SWITCH_THINKING if name in fields},
+        **{name: fields[name] for name in THINKING_SWITCHES if name in fields},
         "temperature": 0,
         "max_tokens": limit,
     }

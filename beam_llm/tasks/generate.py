@@ -29,7 +29,7 @@ from beam_llm.tasks.prompts import Prompter
 from beam_llm.tasks.spec import GenerateSpec
 
 
-class _Fields(NamedTuple):
+class EncodedFields(NamedTuple):
     body_end: bytes
     identity: bytes
     limit: int
@@ -107,7 +107,7 @@ class GenerateTask(Task):
                 requests.append(error.with_traceback(None))
         return requests
 
-    def encode_fields(self, params: Mapping[str, Any]) -> _Fields:
+    def encode_fields(self, params: Mapping[str, Any]) -> EncodedFields:
         """All of a request but its prompt, which rows with equal parameters share. Raises `RowError`."""
         fields = {**self.prompter.fields, **params}
         ours = {"model": self.engine.options.model_name, **(STREAM_FIELDS if self._listener else {})}
@@ -116,10 +116,10 @@ class GenerateTask(Task):
         # A greedy answer that ended by itself is the same under any limit that it fits in.
         limit = fields["max_tokens"] if samples else fields.pop("max_tokens")
         # Only the fields themselves are sorted: the order inside a schema shapes the answer.
-        return _Fields(body_end, encode(sorted(fields.items())), limit, samples)
+        return EncodedFields(body_end, encode(sorted(fields.items())), limit, samples)
 
     def encode(
-        self, prompt: Prompt, fields: _Fields, row: Mapping[str, Any], row_id: str | None
+        self, prompt: Prompt, fields: EncodedFields, row: Mapping[str, Any], row_id: str | None
     ) -> EncodedRequest:
         """Raises `RowError`."""
         text = encode(prompt)
