@@ -31,24 +31,27 @@ _OR_GO_WITHOUT = "or leave out choice_probabilities."
 @dataclass(frozen=True)
 class LabelTokens:
     ids: dict[str, list[int]]
-    """For each choice, the tokens that count towards it."""
+    """For each choice, the tokens that start it."""
     json_members: bytes
     """The request fields that ask for those tokens' log-probabilities, without braces."""
 
     def choice_logprobs(self, body: dict[str, Any]) -> dict[str, float] | None:
-        """Normalized over the choices. None if the reply does not have them all."""
+        """Normalized over the choices. None if the reply does not have them all.
+
+        A choice counts as its likeliest token, as in greedy constrained decoding. Sums over a choice's
+        tokens would pick another label in close cases.
+        """
         found = {token.token: token.logprob for step in first_choice(body).logprobs[:1] for token in step.top}
         try:
-            sums = {
-                choice: _log_sum([found[f"token_id:{each}"] for each in ids])
-                for choice, ids in self.ids.items()
+            best = {
+                choice: max(found[f"token_id:{each}"] for each in ids) for choice, ids in self.ids.items()
             }
         except KeyError:
             return None
-        if max(found.values()) <= LOWEST_LOGPROB:
+        if (highest := max(best.values())) <= LOWEST_LOGPROB:
             return None
-        total = _log_sum(list(sums.values()))
-        return {choice: value - total for choice, value in sums.items()}
+        total = highest + math.log(math.fsum(math.exp(each - highest) for each in best.values()))
+        return {choice: value - total for choice, value in best.items()}
 
 
 _lock = threading.Lock()
@@ -180,8 +183,3 @@ def _needs_vllm(problem: str) -> ConfigurationError:
         f"The server {problem}, so it cannot give choice_probabilities. Use a recent vLLM whose /tokenize "
         f"can be reached, {_OR_GO_WITHOUT}"
     )
-
-
-def _log_sum(logprobs: Sequence[float]) -> float:
-    highest = max(logprobs)
-    return highest + math.log(math.fsum(math.exp(each - highest) for each in logprobs))
