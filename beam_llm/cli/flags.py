@@ -17,6 +17,7 @@ _REPEATABLE = (
     "prefix_delimiters",
     "endpoint",
     "output_choices",
+    "field_columns",
     "pk_column",
     "keep_columns",
     "partition_by",

@@ -18,16 +18,24 @@ def summary_lines(report: Mapping[str, Any]) -> Iterator[str]:
 def _counts(report: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     saved = {"duplicate_rows": "duplicates sent once", "reused_rows": "reused from the checkpoint"}
     details = [f"{report['rows'] - report['error_rows']:,} answered", f"{report['error_rows']:,} failed"]
-    details += [f"{report[name]:,} {words}" for name, words in saved.items() if report[name]]
-    yield "Rows", f"{report['rows']:,}: {', '.join(details)}"
+    savings = [f"{report[name]:,} {words}" for name, words in saved.items() if report[name]]
+    prompts = report.get("prompts", {})
+    yield "Rows", f"{report['rows']:,}: {', '.join(details if prompts else details + savings)}"
+    if prompts:
+        yield "Prompts", ", ".join([f"{len(prompts)} a row: {report['requests']:,} requests sent", *savings])
+    for order in dict.fromkeys(map(", ".join, report.get("field_order", {}).values())):
+        yield "Fields", order
     # The report of an earlier release has no such count.
     if skipped := report.get("skipped_rows"):
         kinds = (f"{n:,} {kind.replace('_', ' ')} row{'s' * (n != 1)}" for kind, n in skipped.items())
         yield "Skipped", ", ".join(kinds)
-    for code, error in report["errors"].items():
-        example = " ".join(error["example"].split())
+    errors = [(each["count"], code, each["example"]) for code, each in report["errors"].items()]
+    if prompts:
+        errors = [(each["error_rows"], f"in {name}", each["example"]) for name, each in prompts.items()]
+    for count, kind, text in (each for each in errors if each[0]):
+        example = " ".join(text.split())
         shortened = example if len(example) <= _EXAMPLE_CHARS else f"{example[:_EXAMPLE_CHARS]}..."
-        yield "Errors", f"{error['count']:,} {code}, such as: {shortened}"
+        yield "Errors", f"{count:,} {kind}, such as: {shortened}"
     yield (
         "Tokens",
         f"{report['prompt_tokens']:,} prompt ({report['cached_share']:.0%} served from cache), "

@@ -1,6 +1,7 @@
 """The interface between a job and a kind of table."""
 
 import abc
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -42,6 +43,17 @@ class Source(abc.ABC):
         for split in self.splits(limit):
             yield from self.read_split(split)
 
+    def sections(self, count: int) -> list[Iterator[Block]]:
+        """The table cut into at most `count` sections, to sample it by reading the start of each."""
+        return [self._read_splits(run) for run in equal_runs(list(self.splits(None)), count)]
+
+    def _read_splits(self, splits: Iterable[Any]) -> Iterator[Block]:
+        return itertools.chain.from_iterable(map(self.read_split, splits))
+
+    def estimate_rows(self, row_bytes: float) -> int | None:
+        """About how many rows it has, if that is quick to tell. `row_bytes` is a sample's mean in Arrow."""
+        return None
+
     def read(self, limit: int | None = None, *, parallel: bool = True) -> beam.PTransform:
         """A root transform that gives the blocks."""
         if parallel:
@@ -57,6 +69,12 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def places(self) -> Sequence[str]:
         """The canonical names of the files or tables read, to compare with `Sink.replaces`."""
+
+
+def equal_runs(items: Sequence[Any], count: int) -> list[Sequence[Any]]:
+    """`items` cut into at most `count` runs of about equal length."""
+    count = min(count, len(items))
+    return [items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count)]
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,9 @@ class MemorySource(Source):
     def read_split(self, split: Block) -> list[Block]:
         return [split]
 
+    def estimate_rows(self, row_bytes: float) -> int:
+        return len(self._table)
+
     def identity(self) -> str:
         digest = hashlib.sha256()
         for block in self.blocks():

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.dataflow.workers import listed
+from beam_llm.tasks.several import naming_prompt
 
 ALLOW_VARIABLE = "BEAM_LLM_TEMPLATE_ALLOW"
 IMAGE_VARIABLE = "BEAM_LLM_WORKER_IMAGE"
@@ -56,12 +57,15 @@ class Guard:
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         """`options` are the job's that the caller set, validated."""
+        for prompt, own in (options.get("prompts") or {}).items():
+            with naming_prompt(prompt):
+                self.check_options(own)
         for name, value in options.items():
             if name in self.options or not value:
                 continue
             if name in GUARDED:
                 raise _refusal(name, GUARDED[name], name)
-            if name in CODE_OPTIONS and not self._is_trusted_code(value):
+            if name in CODE_OPTIONS and not self._is_trusted_code(str(value)):
                 trusted = ", ".join(self.folders) or "none"
                 raise _refusal(name, f"runs code from outside the trusted folders ({trusted})", "its folder")
             if name.endswith("_file") and not (value.startswith("gs://") or self._is_trusted(value)):

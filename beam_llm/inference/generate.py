@@ -1,6 +1,7 @@
 """`Generate`: rows in, rows out."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 import sys
@@ -20,6 +21,7 @@ from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 from beam_llm.core.progress import monitor_for
 from beam_llm.core.row import Row
 from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.inference.field_orders import keep_orders, order_fields
 from beam_llm.inference.packing import Packer
 from beam_llm.inference.send import Send, close_with_pipeline
 from beam_llm.inference.shuffle import ShuffleByRange
@@ -27,6 +29,7 @@ from beam_llm.inference.stream import AnswerStream, in_their_places, place_of
 from beam_llm.inference.workload import Workload
 from beam_llm.schemas import table_schema
 from beam_llm.tasks.generate import GenerateTask
+from beam_llm.tasks.prompts import columns_read
 from beam_llm.tasks.spec import GenerateSpec
 
 _INPUT = "the input of Generate"
@@ -61,12 +64,13 @@ class Generate(beam.PTransform):
         workload = Workload.of(self._spec, bounded=False, typed=False)
         workload.check_columns(given.names, _INPUT)
         workload.check_clashes(given.names)
-        schema, output = workload.output_schema(given), cast(GenerateTask, workload.tasks[0]).output
-        if output.value_type is not None:
-            return schema
-        # A formatter that declares no type gets the one that a job would hold it to.
-        answer = pa.field(output.name, output.schema.arrow_type if output.schema else pa.string())
-        return schema.set(schema.get_field_index(output.name), answer)
+        schema = workload.output_schema(given)
+        for output in (cast(GenerateTask, task).output for task in workload.tasks):
+            # A formatter that declares no type gets the one that a job would hold it to.
+            if output.value_type is None:
+                answer = pa.field(output.name, output.schema.arrow_type if output.schema else pa.string())
+                schema = schema.set(schema.get_field_index(output.name), answer)
+        return schema
 
     def expand(self, elements: beam.PCollection) -> beam.PCollection:
         spec = self._spec
@@ -75,17 +79,20 @@ class Generate(beam.PTransform):
         workload = Workload.of(spec, bounded=elements.is_bounded, typed=False)
         if names := _declared_columns(elements.element_type):
             workload.check_columns(names, _INPUT)
+        root = storage.absolute(spec.checkpoint_path) if spec.checkpoint_path else None
+        workload = order_fields(workload, root)
+        if root:
+            keep_orders(workload, root)
         close_with_pipeline(elements.pipeline, workload.tasks[0].engine)
         rows = elements | "ToRows" >> beam.ParDo(_ToRow(workload, spec.prompt_column))
         if elements.is_bounded:
-            answered = self._answer_table(rows, workload)
+            answered = self._answer_table(rows, workload, root)
         else:
             answered = rows | "AnswerRows" >> AnswerStream(workload)
         return answered | "ToDicts" >> beam.Map(lambda row: row.values).with_output_types(dict[str, Any])
 
-    def _answer_table(self, rows: beam.PCollection, workload: Workload) -> beam.PCollection:
-        path = self._spec.checkpoint_path
-        checkpoint = Checkpoint(storage.absolute(path), uuid.uuid4().hex) if path else None
+    def _answer_table(self, rows: beam.PCollection, workload: Workload, root: str | None) -> beam.PCollection:
+        checkpoint = Checkpoint(root, uuid.uuid4().hex) if root else None
         placed = rows | "NotePlaces" >> beam.Map(_with_place)
         if not rows.windowing.is_default():
             placed = placed | "LeaveWindows" >> beam.WindowInto(beam.window.GlobalWindows())
@@ -125,7 +132,8 @@ def _encode(placed: Any, workload: Workload) -> Iterator[Any]:
     rows, places = zip(*placed, strict=True)
     block = workload.encode(dataclasses.replace(Block.from_rows(rows), places=list(places)))
     names = [str(name) for name in set().union(*(row.values for row in rows))]
-    yield TaggedOutput("columns", (names, not all(isinstance(each, RowError) for each in block.requests[0])))
+    has_requests = [not all(isinstance(each, RowError) for each in own) for own in block.requests]
+    yield TaggedOutput("columns", (names, has_requests))
     yield block
 
 
@@ -139,15 +147,16 @@ def _declared_columns(element_type: Any) -> list[str]:
 
 
 def _check_columns(blocks: Iterable[Any], workload: Workload) -> Any:
-    """Raises if no row has a column that an option names. `blocks` has (columns, has any request) pairs.
+    """Raises if no row has a column that an option names. `blocks` has (columns, which tasks ask) pairs.
 
-    Dicts may leave out an optional column, so that passes unless it fails every row or looks misspelt.
+    Dicts may leave out an optional column, so that passes unless it fails all of a task or looks misspelt.
     """
     present: set[str] = set()
-    has_requests = False
+    asking: set[int] = set()
     for names, has_any in blocks:
         present.update(names)
-        has_requests |= has_any
+        asking.update(itertools.compress(itertools.count(), has_any))
+    has_requests = len(asking) == len(workload.tasks)
     named = workload.input_columns().keys()
     absent, unused = named - present, present - named
     optional = {name for name in absent if has_requests and not did_you_mean(name, unused)}
@@ -171,7 +180,7 @@ class _ToRow(beam.DoFn):
         self._workload = workload
         self._text_column = text_column
         self._checked: set[str] = set()
-        read = cast(GenerateTask, workload.tasks[0]).prompter.columns_read
+        read = columns_read(cast(GenerateTask, task).prompter for task in workload.tasks)
         self._read = None if read is None else (*read, *workload.pk_columns)
 
     def process(self, element: Any) -> Iterator[Any]:

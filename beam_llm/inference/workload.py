@@ -80,6 +80,8 @@ class Workload:
     is_bounded: bool
     carried_columns: tuple[str, ...] = ()
     """Partition columns that no request reads. They reach the output, and stay out of row ids."""
+    prompt_names: tuple[str, ...] = ()
+    """With the option `prompts`, each task's."""
 
     @classmethod
     def of(cls, spec: GenerateSpec, *, bounded: bool, typed: bool) -> Self:
@@ -93,7 +95,23 @@ class Workload:
         keys = spec.pk_column or ()
         kept = None if spec.keep_columns is None else tuple(dict.fromkeys((*keys, *spec.keep_columns)))
         packed = portable(key_fn) if key_fn else None
-        return cls(tasks, _batching(spec, bounded), packed, spec.prefix_column, keys, kept, bounded)
+        batching, names = _batching(spec, bounded), tuple(spec.prompts or ())
+        workload = cls(tasks, batching, packed, spec.prefix_column, keys, kept, bounded, prompt_names=names)
+        workload._check_prompt_names()
+        return workload
+
+    def _check_prompt_names(self) -> None:
+        owners: dict[str, str] = {}
+        for name, task in zip(self.prompt_names, self.tasks, strict=False):
+            for field in self.fields(task):
+                if (owner := owners.setdefault(field.name.casefold(), name)) != name:
+                    raise ConfigurationError(
+                        f'the prompts "{owner}" and "{name}" both make a column "{field.name}". Rename one.'
+                    )
+
+    def of_prompt(self, index: int) -> str:
+        """Words that follow an option's name in a message, to say whose it is."""
+        return f' of prompt "{self.prompt_names[index]}"' if self.prompt_names else ""
 
     def with_partitions(self, names: Iterable[str]) -> Self:
         """One that a request reads counts in the row's id: rows with one id must have one request."""
@@ -111,8 +129,21 @@ class Workload:
             **dict.fromkeys(self.keep_columns or (), "keep_columns"),
             **dict.fromkeys(self.pk_columns, "pk_column"),
             **({self.prefix_column: "prefix_column"} if self.prefix_column else {}),
-            **{name: option for task in self.tasks for name, option in task.input_columns().items()},
+            **{
+                name: option + self.of_prompt(index)
+                for index, task in enumerate(self.tasks)
+                for name, option in task.input_columns().items()
+            },
         }
+
+    def structured_columns(self) -> list[str]:
+        """The input columns that are sent as they are, and not as text in a prompt."""
+        return [
+            name
+            for task in self.tasks
+            for name, option in task.input_columns().items()
+            if option in ("messages_column", "params_column")
+        ]
 
     def fields(self, task: Task) -> list[pa.Field]:
         """The task's columns in the output."""
@@ -143,12 +174,14 @@ class Workload:
 
     def check_clashes(self, input_columns: Iterable[str]) -> None:
         """Tables ignore the case of names, so this does too."""
-        ours = {field.name.casefold() for task in self.tasks for field in self.fields(task)}
+        ours = {f.name.casefold(): index for index, task in enumerate(self.tasks) for f in self.fields(task)}
         kept = input_columns if self.keep_columns is None else self.keep_columns
         if clash := next((name for name in kept if str(name).casefold() in ours), None):
+            cure = "Choose another output_column"
+            if self.prompt_names:
+                cure = f'Rename the prompt "{self.prompt_names[ours[str(clash).casefold()]]}"'
             raise ConfigurationError(
-                f'the input already has a column "{clash}". Choose another output_column, '
-                "or leave that one out of keep_columns."
+                f'the input already has a column "{clash}". {cure}, or leave that one out of keep_columns.'
             )
 
     def identify(self, rows: Block) -> Block:
@@ -188,13 +221,7 @@ class Workload:
 
     def task_input(self, rows: Block) -> Block:
         """The rows as requests are built from them."""
-        sent_whole = [
-            name
-            for task in self.tasks
-            for name, option in task.input_columns().items()
-            if option in ("messages_column", "params_column")
-        ]
-        return mark_types(self._without_carried(rows.restored()), sent_whole)
+        return mark_types(self._without_carried(rows.restored()), self.structured_columns())
 
     def prefix_key(self, values: Mapping[str, Any]) -> Any:
         """The user's key for a row. Raises `RowError`."""

@@ -40,6 +40,8 @@ class CommitContext:
     trial_marker: str | None
     is_awaited: bool
     """If so, the run's record stays until whoever waits has seen the job succeed."""
+    order_files: tuple[str, ...] = ()
+    """Where the checkpoint keeps the order of `field_columns`."""
 
 
 def finish(context: CommitContext, tally: Tally, staged: Sequence[Staged]) -> None:
@@ -70,7 +72,7 @@ def _conclude(context: CommitContext, record: RunRecord, tally: Tally) -> None:
     for attempt in record.attempts:
         _clean_up(context.sink.clean_up, dataclasses.replace(context.write, attempt=attempt))
     if not context.keeps_checkpoint:
-        _clean_up(context.checkpoint.remove, record.attempts)
+        _clean_up(_remove_checkpoint, context, record)
     try:
         write_report(context, "DONE", tally.summary())
     except Exception as error:  # Each file system has errors of its own.
@@ -80,6 +82,12 @@ def _conclude(context: CommitContext, record: RunRecord, tally: Tally) -> None:
         ) from error
     if not context.is_awaited:
         forget_run(record.path, context.write.token)
+
+
+def _remove_checkpoint(context: CommitContext, record: RunRecord) -> None:
+    context.checkpoint.remove(record.attempts)
+    if context.order_files and not context.checkpoint.has_answers():  # Another job's answers may need them.
+        storage.remove(*context.order_files)
 
 
 def _note_commit(context: CommitContext, record: RunRecord) -> None:
@@ -144,10 +152,8 @@ def _gate(context: CommitContext, tally: Tally, rows_staged: int) -> None:
             "The runner lost some rows and repeated others. Run the job again: finished answers are kept."
         )
     if tally.too_many_errors(context.max_error_rate):
-        code, _ = tally.errors.most_common(1)[0]
         raise JobError(
-            f"{tally.errors.total():,} of {rows_read:,} rows failed, so nothing was committed. "
-            f"Most often: {code}: {tally.examples[code]}\n"
+            f"{tally.describe_errors()}\n"
             "Fix that, or raise max_error_rate to keep them as error rows. Finished answers are kept."
         )
     if not rows_read and context.guards_rows:

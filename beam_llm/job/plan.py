@@ -6,7 +6,7 @@ from beam_llm.connectors.locations import Cloud, open_sink
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.inference.checkpoint import Checkpoint
-from beam_llm.job.prepare import checkpoint_root, open_input
+from beam_llm.job.prepare import checkpoint_root, open_input, with_field_orders
 from beam_llm.job.run import parse_job
 from beam_llm.planning.planner import make_plan
 from beam_llm.planning.result import Plan
@@ -45,6 +45,7 @@ def plan(
     if output_table:
         sink = open_sink(spec.output_table, Cloud.of(beam_options))
         root = checkpoint_root(spec, beam_options, source, sink)
+    workload = with_field_orders(spec, source, workload, root)
     checkpoint = Checkpoint(root, "plan", compacts=False) if root else None
     return make_plan(
         source.blocks(spec.limit), workload, checkpoint, None if spec.is_local else spec.gpu_type

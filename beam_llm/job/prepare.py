@@ -12,22 +12,31 @@ from beam_llm.connectors.locations import Cloud, is_csv, is_one_parquet_file, op
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.hashing import content_hash
+from beam_llm.core.options import BatchingOptions, EngineOptions
 from beam_llm.core.progress import monitor_for, warn
+from beam_llm.dataflow.options import DataflowOptions
 from beam_llm.engine.locate import find_vllm
 from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.inference.field_orders import field_orders, keep_orders, order_fields
 from beam_llm.inference.packing import Packer
 from beam_llm.inference.workload import Workload
 from beam_llm.job.commit import CommitContext, overwrite_refused
 from beam_llm.job.execute import SPILL_FOLDER
 from beam_llm.job.pipeline import BatchJob
 from beam_llm.job.resume import RunRecord, default_checkpoint, trial_marker
-from beam_llm.job.spec import JobSpec
+from beam_llm.job.spec import LAUNCH_OPTIONS, JobSpec
 from beam_llm.job.tally import RowSum, content_sum
 from beam_llm.job.validate import SinkValidator
-from beam_llm.tasks.formatters import load_formatter
+from beam_llm.tasks.generate import GenerateTask
+from beam_llm.tasks.prompts import Prompter
 
 # One thread keeps the engine busy. More are only for waiting on remote storage.
 _THREADS_FOR_REMOTE_STORAGE = 8
+# These say where and how a job runs. What of them changes answers is in the name of the run's record.
+_LEAVE_OUTPUT_ALONE = {
+    *(*EngineOptions.model_fields, *BatchingOptions.model_fields, *DataflowOptions.model_fields),
+    *(*LAUNCH_OPTIONS, "input_source", "output_table", "checkpoint_path", "report", "table_operation"),
+} - {"max_model_len"}
 
 
 def open_input(spec: JobSpec, beam_options: Mapping[str, Any]) -> tuple[Source, Workload]:
@@ -51,6 +60,18 @@ def checkpoint_root(spec: JobSpec, beam_options: Mapping[str, Any], source: Sour
     return default_checkpoint(beam_options.get("temp_location"), *names)
 
 
+def with_field_orders(spec: JobSpec, source: Source, workload: Workload, root: str | None) -> Workload:
+    """Writes nothing."""
+
+    def choose(prompter: Prompter) -> tuple[str, ...]:
+        from beam_llm.job.field_order import choose_order  # It loads Jinja, which many jobs do without.
+
+        # A trial's order stays in a named checkpoint, so it has to suit the whole table.
+        return choose_order(source, None if spec.checkpoint_path else spec.limit, workload, prompter)
+
+    return order_fields(workload, root, choose)
+
+
 def prepare_batch(
     spec: JobSpec, beam_options: Mapping[str, Any], own_report: str, local_folder: str | None
 ) -> BatchJob:
@@ -72,7 +93,8 @@ def prepare_batch(
 
     root = checkpoint_root(spec, beam_options, source, sink)
     # Another prompt or model is another run, even with one checkpoint and one output.
-    request = (engine.answer_key, *(task.identity for task in workload.tasks), spec.output_column, spec.limit)
+    names = (*(spec.prompts or [spec.output_column]), *map(sorted, field_orders(workload).values()))
+    request = (engine.answer_key, *(task.identity for task in workload.tasks), *names, spec.limit)
     record = RunRecord.find(root, source.identity(), sink.identity(), spec.table_operation, *request)
     write = Write(
         workload.output_schema(source.schema), spec.table_operation, attempt, attempt, spec.partition_by
@@ -80,7 +102,7 @@ def prepare_batch(
     workload, write = _check_output(sink, write, source, workload)
     validator = SinkValidator(sink, write, workload)
     record = record.resume(attempt, source.version(), lambda: _read_digest(source, spec.limit, validator))
-    settings = _settings(spec, write)
+    settings = _settings(spec, workload, write)
     token, is_committed = _find_token(spec, record, sink, write, settings)
     write = dataclasses.replace(write, token=token)
 
@@ -92,6 +114,8 @@ def prepare_batch(
         and not (storage.exists(marker) and storage.read(marker).decode() == sink.version())
     ):
         raise overwrite_refused(sink, f"only {spec.limit} rows, because of limit")
+    if not is_committed:
+        workload = with_field_orders(spec, source, workload, root)
     if spec.report:
         _check_report(storage.absolute(spec.report), source, sink)
     try:
@@ -102,6 +126,7 @@ def prepare_batch(
         raise ConfigurationError(
             f"cannot write the checkpoint {record.path} ({error}). Choose another checkpoint_path."
         ) from None
+    order_files = keep_orders(workload, root) if not is_committed else ()
 
     facts = {
         "model_name": spec.model_name,
@@ -114,6 +139,8 @@ def prepare_batch(
         "run_record": record.path,
         "started": started,
     }
+    if order_files:
+        facts["field_order"] = field_orders(workload)
     context = CommitContext(
         sink,
         write,
@@ -129,6 +156,7 @@ def prepare_batch(
         settings,
         trial_marker=marker if spec.limit and spec.table_operation == "overwrite" else None,
         is_awaited=bool(spec.wait),
+        order_files=order_files,
     )
     if local_folder is None:
         return BatchJob(source, spec.limit, workload, context, Packer(), threads=None)
@@ -173,11 +201,11 @@ def _find_token(
     return write.attempt, False
 
 
-def _settings(spec: JobSpec, write: Write) -> str:
+def _settings(spec: JobSpec, workload: Workload, write: Write) -> str:
     """What shapes the output besides the input and the requests."""
-    formatter = spec.output_formatter and load_formatter(spec.output_formatter).identity
-    options = (spec.pk_column, spec.partition_by, spec.max_error_rate, spec.escape_formulas)
-    return content_hash({"schema": str(list(write.schema))}, formatter, *options)
+    options = {name: value for name, value in spec.printable().items() if name not in _LEAVE_OUTPUT_ALONE}
+    formatters = [task.output.formatter for task in workload.tasks if isinstance(task, GenerateTask)]
+    return content_hash(options, str(list(write.schema)), [each and each.identity for each in formatters])
 
 
 def _read_digest(source: Source, limit: int | None, validator: SinkValidator) -> str:

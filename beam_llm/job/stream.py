@@ -102,9 +102,7 @@ def _refuse_unused(spec: JobSpec) -> None:
 
 def _columns(spec: JobSpec, workload: Workload) -> MessageColumns:
     if spec.input_schema is None:
-        return MessageColumns.named(
-            workload.input_columns(), structured=(spec.messages_column, spec.params_column)
-        )
+        return MessageColumns.named(workload.input_columns(), structured=workload.structured_columns())
     columns = MessageColumns(table_schema(spec.input_schema))
     workload.check_columns(columns.schema.names, "input_schema")
     return columns

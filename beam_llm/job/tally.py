@@ -51,6 +51,9 @@ class Tally:
     skipped: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
+    prompt_errors: dict[str, int] = field(default_factory=dict)
+    """With several prompts, the rows that failed in each."""
+    prompt_examples: dict[str, str] = field(default_factory=dict)
 
     def add_input(self, block: Block, workload: Workload) -> None:
         self.content_read += content_sum(block, workload)
@@ -67,10 +70,18 @@ class Tally:
         for error in filter(None, rows.errors):
             self.errors[error.code] += 1
             self.examples.setdefault(error.code, error.message)
-        reasons = zip(*(rows.column(f"{name}_finish_reason") for name in answer_columns), strict=True)
-        self.counts["cut_off"] += sum(
-            "length" in each and not e for each, e in zip(reasons, rows.errors, strict=True)
-        )
+        for name in answer_columns:
+            errors: Sequence[Any] = rows.errors
+            if len(answer_columns) > 1:
+                errors = rows.column(f"{name}_error")
+                self._add_prompt_errors(name, sum(map(bool, errors)), next(filter(None, errors), None))
+            reasons = zip(rows.column(f"{name}_finish_reason"), errors, strict=True)
+            self.counts["cut_off"] += sum(reason == "length" and not error for reason, error in reasons)
+
+    def _add_prompt_errors(self, name: str, count: int, example: str | None) -> None:
+        self.prompt_errors[name] = self.prompt_errors.get(name, 0) + count
+        if example:
+            self.prompt_examples.setdefault(name, example)
 
     def merge(self, other: "Tally") -> None:
         self.content_read += other.content_read
@@ -81,24 +92,41 @@ class Tally:
         self.skipped.update(other.skipped)
         self.examples = other.examples | self.examples
         self.notes |= other.notes
+        for name, count in other.prompt_errors.items():
+            self._add_prompt_errors(name, count, other.prompt_examples.get(name))
 
     def too_many_errors(self, max_error_rate: float | None) -> bool:
-        errors, rows = self.errors.total(), self.counts["rows"]
+        """Each of several prompts is judged as it would be in a job of its own."""
+        errors, rows = max(self.prompt_errors.values(), default=self.errors.total()), self.counts["rows"]
         if not errors:
             return False
         if max_error_rate is not None:
             return errors / rows > max_error_rate
         return errors == rows or (errors > _FEW_ERRORS and errors / rows > _FEW_ERRORS_SHARE)
 
+    def describe_errors(self) -> str:
+        """Why the gate has closed."""
+        of_rows, result = f"of {self.counts['rows']:,} rows failed", "so nothing was committed"
+        if self.prompt_errors:
+            name, count = max(self.prompt_errors.items(), key=lambda each: each[1])
+            return f'{count:,} {of_rows} in prompt "{name}", {result}. Such as: {self.prompt_examples[name]}'
+        code, _ = self.errors.most_common(1)[0]
+        return f"{self.errors.total():,} {of_rows}, {result}. Most often: {code}: {self.examples[code]}"
+
     def summary(self) -> dict[str, Any]:
         """Tokens are those of this run's own requests: a merged or reused row adds none."""
         counts = self.counts
+        prompts = {
+            name: {"error_rows": count, "example": self.prompt_examples.get(name)}
+            for name, count in self.prompt_errors.items()
+        }
         return {
             "rows": counts["rows"],
             "error_rows": self.errors.total(),
             "errors": {
                 code: {"count": n, "example": self.examples[code]} for code, n in self.errors.most_common()
             },
+            **({"prompts": prompts} if prompts else {}),
             "requests": counts["requests"],
             "duplicate_rows": counts["rows_duplicate"],
             "reused_rows": counts["rows_reused"],

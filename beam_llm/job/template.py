@@ -6,6 +6,7 @@ from typing import Any
 
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.texts import read_text
 from beam_llm.dataflow import checks
 from beam_llm.dataflow.service import Service
 from beam_llm.dataflow.templates import default_options, launch_request, read_template
@@ -14,6 +15,7 @@ from beam_llm.job.dataflow_run import FOLDER_OPTION, DataflowRun
 from beam_llm.job.handle import InferenceRun
 from beam_llm.job.preflight import project_of
 from beam_llm.job.spec import LAUNCH_OPTIONS, JobSpec
+from beam_llm.tasks.several import naming_prompt
 
 
 def launch_template(path: str, spec: JobSpec, beam_options: Mapping[str, Any]) -> InferenceRun:
@@ -40,11 +42,23 @@ def launch_template(path: str, spec: JobSpec, beam_options: Mapping[str, Any]) -
     # The launcher repeats these, but its account may see less, and it takes minutes to start.
     derived, _ = derive_options(spec, None, beam_options)
     checks.enforce(project_of(spec, beam_options | derived, template.image), checks.FOR_LAUNCH)
-    for name, value in options.items():
-        if name.endswith("_file") and storage.is_local(value):
-            options[name] = f"{folder}/{name}"
-            write_to_folder(options[name], f"{spec.text_of(name.removesuffix('_file'))}\n")
+    options = _upload_files(options, folder)
     where = dataclasses.asdict(service)
     passed = {"job_name": new_job_name(), **{n: v for n, v in beam_options.items() if n not in where}}
     job_id = service.launch_template(launch_request(path, {**options, FOLDER_OPTION: folder}, passed))
     return DataflowRun.launched(service, job_id, spec.printable(), folder)
+
+
+def _upload_files(options: Mapping[str, Any], folder: str) -> dict[str, Any]:
+    """The options, with each local `_file` copied to where the launcher can read it."""
+    uploaded = dict(options)
+    for name, value in options.items():
+        if name.endswith("_file") and value and storage.is_local(value):
+            uploaded[name] = f"{folder}/{name}"
+            write_to_folder(uploaded[name], f"{read_text(value, name)}\n")
+    if prompts := options.get("prompts"):
+        uploaded["prompts"] = {}
+        for index, (name, own) in enumerate(prompts.items()):
+            with naming_prompt(name):
+                uploaded["prompts"][name] = _upload_files(own, f"{folder}/prompts/{index}")
+    return uploaded

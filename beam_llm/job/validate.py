@@ -1,5 +1,6 @@
 """A value that the output cannot hold makes an error row, where it would otherwise fail the write."""
 
+import functools
 from collections.abc import Iterator
 
 from beam_llm.connectors.base import Destination, Write
@@ -33,7 +34,7 @@ class SinkValidator:
 
     def validate_output(self, block: Block) -> Block:
         """Sets each value that does not fit to null, and the row's answer with it."""
-        changes = {}
+        changes, column = {}, functools.cache(block.column)
         for index, reasons in self._find_misfits(block, self._write.schema.names):
             own, error = self._error(reasons), block.errors[index]
             if error is None:
@@ -43,9 +44,12 @@ class SinkValidator:
                 error = RowError(error.code, f"{error.message} Also, {own.message}")
             changes[index] = Row(dict.fromkeys(reasons), error)
             for answer in self.answer_columns:
-                if any(self._answer_of.get(name, answer) == answer for name in reasons):
-                    # The error itself may be what did not fit.
-                    message = str(own if f"{answer}_error" in reasons else error)
+                if its := {n: why for n, why in reasons.items() if self._answer_of.get(n, answer) == answer}:
+                    own, message = self._error(its), column(f"{answer}_error")[index]
+                    if not message or f"{answer}_error" in its:  # The error itself may be what did not fit.
+                        message = str(own)
+                    elif not message.endswith(own.message):
+                        message = f"{message} Also, {own.message}"
                     changes[index].values |= {answer: None, f"{answer}_error": message}
         return block.with_changes(changes) if changes else block
 

@@ -1,9 +1,12 @@
 """Looks for an order of a template's parts that shares more. No order of the rows could do that."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from beam_llm.core.errors import ConfigurationError
 from beam_llm.planning.layout import Layout, Part
 from beam_llm.planning.result import Advice
 from beam_llm.planning.sample import Meter, short_runs
@@ -17,39 +20,85 @@ _WORTH_MOVING = 1.02
 _ALL_ORDERS_UP_TO = 3
 # Shorter fixed text, such as "Answer:", saves little and belongs where it is.
 _FIXED_CHARS = 80
+_EXPRESSION = re.compile(r"\{\{.*?\}\}")
 
 
-def advise(meter: Meter, requests: Sequence[Pending], sample_size: int) -> Iterator[Advice]:
-    """At most one piece for the system prompt and one for the prompt, each judged by itself."""
-    prompter = meter.prompter
-    for name in ("system", "template"):
+def advise(
+    meter: Meter, requests: Sequence[Pending], sample_size: int, whose: Callable[[int], str]
+) -> Iterator[Advice]:
+    """For several prompts together, or else for each template by itself. `whose` names a task's prompt."""
+    prompters = meter.prompters
+    current = functools.cache(lambda: _computed(meter, prompters, requests, sample_size))
+
+    def factor(name: str, sources: Mapping[int, str]) -> float:
+        """How many times less there is to compute with these sources for the tasks' template `name`."""
+        tried = list(prompters)
+        for task, source in sources.items():
+            template = getattr(tried[task], name)
+            other = dataclasses.replace(template, source=source)
+            if set(other.columns()) != set(template.columns()):  # A variable is used before it is set.
+                return 0
+            tried[task] = dataclasses.replace(tried[task], **{name: other})
+        (before, failures), (computed, failed) = current(), _computed(meter, tried, requests, sample_size)
+        return before / computed if computed and (failures or not failed) else 0
+
+    columns, sources = _shared_columns_first({i: p.template for i, p in enumerate(prompters) if p.template})
+    if sources and (gain := factor("template", sources)) >= _WORTH_SAYING:
+        change = f"put {', '.join(f'`{name}`' for name in columns)} before the question in every prompt"
+        for task, source in sources.items():
+            yield Advice(f"prompt_template{whose(task)}", change, source, gain)
+        return
+    for (task, prompter), name in itertools.product(enumerate(prompters), ("system", "template")):
         if not (template := getattr(prompter, name)):
             continue
-        layout = Layout.of(template)
-        if not (orders := _other_orders(layout.parts, requests)):
-            continue
-        current, failures = _computed(meter, prompter, requests, sample_size)
-        best, needed = None, _WORTH_SAYING
-        for order in orders:
-            other: Template = dataclasses.replace(template, source=layout.source(order))
-            if set(other.columns()) != set(template.columns()):  # A variable is used before it is set.
-                continue
-            tried = dataclasses.replace(prompter, **{name: other})  # type: ignore[arg-type]
-            computed, failed = _computed(meter, tried, requests, sample_size)
-            if computed and (failures or not failed) and current / computed >= needed:
-                best = Advice(template.option, _change(layout.parts, order), other.source, current / computed)
-                needed = best.factor * _WORTH_MOVING
+        layout, best, needed = Layout.of(template), None, _WORTH_SAYING
+        for order in _other_orders(layout.parts, requests):
+            if (gain := factor(name, {task: (source := layout.source(order))})) >= needed:
+                best = Advice(template.option + whose(task), _change(layout.parts, order), source, gain)
+                needed = gain * _WORTH_MOVING
         if best:
             yield best
 
 
-def _computed(meter: Meter, prompter: Prompter, requests: Sequence[Pending], size: int) -> tuple[float, bool]:
+def _computed(
+    meter: Meter, prompters: Sequence[Prompter], requests: Sequence[Pending], size: int
+) -> tuple[float, bool]:
     """The prompt tokens to compute in sorted order, and whether any prompt failed."""
     # Sorting by the fields in turn walks the prefix tree, and needs no prompt rendered.
-    columns = list(prompter.columns())
+    columns = list(dict.fromkeys(name for prompter in prompters for name in prompter.columns()))
     order = sorted(requests, key=lambda request: [str(request.values.get(name)) for name in columns])
-    own = Meter(prompter, meter.encoder, meter.capacity)
+    own = Meter(prompters, meter.encoders, meter.capacity)
     return own.cost(order, short_runs(len(order), size)).computed, bool(own.failures())
+
+
+def _shared_columns_first(templates: Mapping[int, Template]) -> tuple[list[str], dict[int, str]]:
+    """The columns that all templates show, and a new source for each template that starts with them."""
+    if len(templates) < 2:
+        return [], {}
+    first, *others = templates.values()
+    shared = [name for name in first.columns() if all(name in other.columns() for other in others)]
+    parts = {task: Layout.of(template).parts for task, template in templates.items()}
+    in_all = [part for part in next(iter(parts.values())) if all(part in own for own in parts.values())]
+    # What all have after their last shared column, such as "Answer:", stays at the end.
+    while in_all and not in_all[-1].columns:
+        in_all.pop()
+    lead, rests = [part.source for part in in_all], {}
+    for task, own in parts.items():
+        rests[task] = rest = [part.source for part in own if part not in in_all]
+        for index, source in enumerate(rest):  # A column may be in one part with the question.
+            for expression in _EXPRESSION.findall(source):
+                if _shows_only(dataclasses.replace(templates[task], source=expression), shared):
+                    lead += [] if any(expression in each for each in lead) else [expression]
+                    rest[index] = rest[index].replace(expression, "").strip()
+    sources = {task: "\n\n".join(filter(None, [*lead, *rest])) for task, rest in rests.items()}
+    return shared, {task: new for task, new in sources.items() if shared and new != templates[task].source}
+
+
+def _shows_only(template: Template, columns: Sequence[str]) -> bool:
+    try:
+        return bool(own := template.columns()) and set(own) <= set(columns)
+    except ConfigurationError:  # Braces inside a text literal.
+        return False
 
 
 def _other_orders(parts: Sequence[Part], requests: Sequence[Pending]) -> list[tuple[Part, ...]]:

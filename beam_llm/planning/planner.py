@@ -8,6 +8,7 @@ from beam_llm.core.block import Block
 from beam_llm.core.errors import RowError
 from beam_llm.engine.command import user_flags
 from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.inference.field_orders import field_orders
 from beam_llm.inference.workload import Workload
 from beam_llm.planning.advice import advise
 from beam_llm.planning.capacity import find_capacity
@@ -19,19 +20,29 @@ from beam_llm.planning.sketch import Sketch
 from beam_llm.planning.survey import Pending, Survey, take_survey
 from beam_llm.planning.tree import largest_prefixes
 from beam_llm.tasks.generate import GenerateTask
+from beam_llm.tasks.prompts import columns_read
 
 
 def make_plan(
     blocks: Iterable[Block], workload: Workload, checkpoint: Checkpoint | None, gpu_type: str | None
 ) -> Plan:
     """`gpu_type` is None for this machine."""
-    task = cast(GenerateTask, workload.tasks[0])
-    model = find_model(task.engine)
-    capacity = find_capacity(task.engine.options, model, gpu_type)
-    meter = Meter(task.prompter, Encoder(task.engine, model, task.prompter.api), capacity)
-    survey = take_survey(blocks, workload, task.prompter.columns_read, checkpoint)
+    tasks = cast(Sequence[GenerateTask], workload.tasks)
+    engine, prompters = tasks[0].engine, [task.prompter for task in tasks]
+    model = find_model(engine)
+    capacity = find_capacity(engine.options, model, gpu_type)
+    encoders = {
+        api: Encoder(own, model, api) for api, own in {t.prompter.api: t.engine for t in tasks}.items()
+    }
+    meter = Meter(prompters, [encoders[prompter.api] for prompter in prompters], capacity)
+    survey = take_survey(blocks, workload, columns_read(prompters), checkpoint)
     notes = []
-    if "tokenizer" in user_flags(task.engine.options):
+    if len({prompter.system and prompter.system.source for prompter in prompters}) > 1:
+        notes.append(
+            "The prompts' system prompts differ, so they share nothing after them. "
+            "Give one system_prompt beside prompts, and put what differs at the end of each template."
+        )
+    if "tokenizer" in user_flags(engine.options):
         notes.append("Tokens are counted with the model's own tokenizer, not that of vllm_server_kwargs.")
     return _assess(survey, meter, workload, notes)
 
@@ -50,7 +61,7 @@ def _assess(survey: Survey, meter: Meter, workload: Workload, notes: Sequence[st
     in_input_order = computed(requests)
     if workload.batching.strategy == "off":
         planned = in_input_order
-    elif workload.has_groups:
+    elif workload.has_groups or len(workload.tasks) > 1:
         planned = computed(sorted(requests, key=attrgetter("order_key")))
     else:
         planned = best.computed
@@ -70,15 +81,17 @@ def _assess(survey: Survey, meter: Meter, workload: Workload, notes: Sequence[st
         too_long_rows=lengths.too_long_rows,
         cramped_rows=lengths.cramped_rows,
         fitting_model_len=lengths.fitting_model_len,
-        prefixes=largest_prefixes(accepted, cache.block_size, meter.encoder.decode),
+        prefixes=largest_prefixes(accepted, cache.block_size, meter.encoders[0].decode),
         cache=cache,
         prompt_tokens=round(best.prompt_tokens),
         input_order_tokens=round(in_input_order),
         planned_tokens=round(planned),
         floor_tokens=round(best.floor),
-        advice=tuple(advise(meter, requests, size // 4)) if accepted else (),
+        advice=tuple(advise(meter, requests, size // 4, workload.of_prompt)) if accepted else (),
         sampled=len(requests) > size or not survey.is_whole,
         notes=(*_notes(survey, meter, size), *notes),
+        prompts=workload.prompt_names,
+        field_order=field_orders(workload),
     )
 
 

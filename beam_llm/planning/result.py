@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _LABEL_WIDTH = 10
 _EXAMPLE_CHARS = 1200
@@ -62,7 +62,8 @@ class Plan:
 
     Attributes:
         example: The first prompt, as the model would see it.
-        rows: `requests`, `duplicate_rows`, `reused_rows` and `invalid_rows` together.
+        rows: `requests`, `duplicate_rows`, `reused_rows` and `invalid_rows` together. Those count
+            a row once for each of `prompts`.
         invalid_rows: Rows that fail before they are sent.
         too_long_rows: Rows whose prompt alone fills `max_model_len`.
         cramped_rows: Rows whose prompt fits, but with less room than their answer may take.
@@ -72,6 +73,8 @@ class Plan:
         planned_tokens: Prompt tokens that this job is predicted to compute.
         floor_tokens: The fewest that any order could compute.
         sampled: Whether any figure is an estimate from part of the input. `notes` says which.
+        prompts: The names in the option `prompts`.
+        field_order: The order of `field_columns`, by output column.
     """
 
     example: str | None
@@ -94,6 +97,8 @@ class Plan:
     advice: tuple[Advice, ...]
     sampled: bool
     notes: tuple[str, ...]
+    prompts: tuple[str, ...] = ()
+    field_order: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
         lines = []
@@ -105,9 +110,12 @@ class Plan:
 def _sections(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.example is not None:
         yield "Example", _quoted(plan.example)
+    for order in dict.fromkeys(plan.field_order.values()):
+        yield "Fields", _printable(", ".join(order))
+    times = f" x {len(plan.prompts)} prompts" if len(plan.prompts) > 1 else ""
     yield (
         "Rows",
-        f"{plan.rows:,}: {plan.requests:,} to send, {plan.duplicate_rows:,} duplicates, "
+        f"{plan.rows:,}{times}: {plan.requests:,} to send, {plan.duplicate_rows:,} duplicates, "
         f"{plan.reused_rows:,} already checkpointed, {plan.invalid_rows:,} invalid",
     )
     if spread := plan.spread:

@@ -74,19 +74,22 @@ class Cost:
 
 
 class Meter:
-    """Costs requests under one prompter. It tokenizes each of them once at most."""
+    """Costs requests with each task's prompter and encoder. It tokenizes each of them once at most."""
 
-    def __init__(self, prompter: Prompter, encoder: Encoder, capacity: Capacity) -> None:
-        self.prompter = prompter
-        self.encoder = encoder
+    def __init__(
+        self, prompters: Sequence[Prompter], encoders: Sequence[Encoder], capacity: Capacity
+    ) -> None:
+        self.prompters = prompters
+        self.encoders = encoders
         self.capacity = capacity
         self._encoded: dict[Pending, Encoded | RowError] = {}
 
     def render(self, pending: Pending) -> tuple[str, dict[str, Any]]:
         """The prompt as the model sees it, and the request's fields. Raises `RowError`."""
-        request = self.prompter.request(pending.values)
-        fields = {**self.prompter.fields, **request.params}
-        return self.encoder.render(request.prompt, fields), fields
+        prompter = self.prompters[pending.task]
+        request = prompter.request(pending.values)
+        fields = {**prompter.fields, **request.params}
+        return self.encoders[pending.task].render(request.prompt, fields), fields
 
     def encode(self, pending: Pending) -> Encoded | RowError:
         if pending not in self._encoded:
@@ -95,7 +98,7 @@ class Meter:
             except RowError as error:
                 self._encoded[pending] = error.with_traceback(None)
             else:
-                tokens = array("I", self.encoder.encode(text, fields))
+                tokens = array("I", self.encoders[pending.task].encode(text, fields))
                 blocks = Blocks.of(tokens, self.capacity.cache.block_size)
                 self._encoded[pending] = Encoded(tokens, blocks, len(text.encode()))
         return self._encoded[pending]

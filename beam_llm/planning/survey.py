@@ -28,11 +28,14 @@ class Pending:
     sort_key: bytes
     order_key: bytes
     """Its place in the job's order, which a key of the user's may lead."""
+    task: int
     rows: int = 0
 
 
 @dataclass
 class Survey:
+    """With several tasks, a row counts once in `rows`, and once for each task in the other counts."""
+
     rows: int = 0
     reused_rows: int = 0
     errors: Counter[str] = field(default_factory=Counter)
@@ -48,18 +51,21 @@ def take_survey(
     blocks: Iterable[Block], workload: Workload, columns: Sequence[str] | None, checkpoint: Checkpoint | None
 ) -> Survey:
     """`columns` are those that make a prompt, or None for all."""
-    survey, requests, pk_columns = Survey(), _Requests(workload.tasks[0], columns), workload.pk_columns
+    survey, requests, pk_columns = Survey(), _Requests(workload.tasks, columns), workload.pk_columns
     outcomes: list[tuple[str | None, Pending | RowError]] = []
-    for values, row_id, request, order_key in _encoded_rows(blocks, workload):
+    for values, row_id, order_key, *asked in _encoded_rows(blocks, workload):
         if len(outcomes) >= MAX_ROWS or requests.held_chars >= MAX_HELD_CHARS:
             survey.is_whole = False
             break
         has_key = pk_columns and all(values.get(name) is not None for name in pk_columns)
-        outcome = request if isinstance(request, RowError) else requests.add(values, request, order_key)
-        outcomes.append((row_id if has_key else None, outcome))
+        for task, request in enumerate(asked):
+            outcome = (
+                request if isinstance(request, RowError) else requests.add(values, task, request, order_key)
+            )
+            outcomes.append((row_id if has_key else None, outcome))
 
-    survey.rows = len(outcomes)
-    keys = Counter(key for key, _ in outcomes if key)
+    survey.rows = len(outcomes) // len(workload.tasks)
+    keys = Counter(key for key, _ in outcomes[:: len(workload.tasks)] if key)
     shared_key = RowError("duplicate_key", f"several rows have one {', '.join(pk_columns)}.")
     for key, outcome in outcomes:
         outcome = shared_key if key and keys[key] > 1 else outcome
@@ -70,7 +76,7 @@ def take_survey(
             outcome.rows += 1
             survey.first = survey.first or outcome
     if checkpoint:
-        survey.reused_rows = _drop_answered(requests.by_id, checkpoint, workload.tasks[0])
+        survey.reused_rows = _drop_answered(requests.by_id, checkpoint, workload.tasks)
     survey.pending = [pending for pending in requests.by_id.values() if pending.rows]
     return survey
 
@@ -79,10 +85,10 @@ def _encoded_rows(blocks: Iterable[Block], workload: Workload) -> Iterator[tuple
     for block in blocks:
         encoded = workload.encode(block)
         values = workload.task_input(block).values()
-        yield from zip(values, encoded.rows.ids, encoded.requests[0], encoded.keys, strict=True)
+        yield from zip(values, encoded.rows.ids, encoded.keys, *encoded.requests, strict=True)
 
 
-def _drop_answered(requests: dict[RequestId, Pending], checkpoint: Checkpoint, task: Task) -> int:
+def _drop_answered(requests: dict[RequestId, Pending], checkpoint: Checkpoint, tasks: Sequence[Task]) -> int:
     """Gives the number of rows that waited for what it dropped."""
     if not (groups := checkpoint.earlier_files()):
         return 0
@@ -93,20 +99,20 @@ def _drop_answered(requests: dict[RequestId, Pending], checkpoint: Checkpoint, t
     tables = (table for group in groups for table in checkpoint.read(group))
     for stored in (CheckpointEntry._make(entry) for table in tables for entry in from_table(table)):
         for wanted in by_fingerprint.get((stored.fingerprint, stored.occurrence), ()):
-            if wanted in requests and find_reply(task, [stored], wanted[2]):
+            if wanted in requests and find_reply(tasks[requests[wanted].task], [stored], wanted[2]):
                 rows += requests.pop(wanted).rows
     return rows
 
 
 class _Requests:
-    def __init__(self, task: Task, columns: Sequence[str] | None) -> None:
+    def __init__(self, tasks: Sequence[Task], columns: Sequence[str] | None) -> None:
         self.by_id: dict[RequestId, Pending] = {}
         self.held_chars = 0
-        self._task, self._columns = task, columns
+        self._tasks, self._columns = tasks, columns
         self._texts: dict[str, str] = {}
         self._occurrences: Counter[bytes] = Counter()
 
-    def add(self, row: dict[str, Any], request: EncodedRequest, order_key: bytes) -> Pending:
+    def add(self, row: dict[str, Any], task: int, request: EncodedRequest, order_key: bytes) -> Pending:
         occurrence = self._occurrences[request.fingerprint]
         if not request.is_shared:  # Its fingerprint holds the row's identity.
             self._occurrences[request.fingerprint] += 1
@@ -115,8 +121,8 @@ class _Requests:
             values = {
                 name: self._hold(row.get(name)) for name in (row if self._columns is None else self._columns)
             }
-            text = prompt_bytes(self._task.prompt(request)) or b""
-            self.by_id[wanted] = Pending(values, len(text), request.limit, sort_key(text), order_key)
+            text = prompt_bytes(self._tasks[task].prompt(request)) or b""
+            self.by_id[wanted] = Pending(values, len(text), request.limit, sort_key(text), order_key, task)
         return self.by_id[wanted]
 
     def _hold(self, value: Any) -> Any:

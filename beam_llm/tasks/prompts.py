@@ -1,8 +1,8 @@
 """From a row to its request."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
@@ -64,8 +64,8 @@ class Prompter:
             spec.prompt_column,
             spec.messages_column,
             spec.params_column,
-            None if source is None else _template(source, "prompt_template", constants),
-            _template(system, "system_prompt", constants) if system else None,
+            None if source is None else _template(source, "prompt_template", constants, spec),
+            _template(system, "system_prompt", constants, spec) if system else None,
             has_formatter=spec.output_formatter is not None,
         )
         prompter.columns()  # Parses the templates.
@@ -80,6 +80,7 @@ class Prompter:
     def columns(self) -> dict[str, str]:
         """Each column that it reads, with the option that names it."""
         columns = {name: t.option for t in (self.system, self.template) if t for name in t.columns()}
+        columns |= dict.fromkeys(self.field_columns, "field_columns")
         if self.messages_column:
             columns[self.messages_column] = "messages_column"
         elif not self.template:
@@ -87,6 +88,28 @@ class Prompter:
         if self.params_column:
             columns[self.params_column] = "params_column"
         return columns
+
+    @property
+    def field_columns(self) -> tuple[str, ...]:
+        """Those that `{{ fields }}` shows, in order. Empty if no template has it."""
+        return next((t.field_columns for t in (self.system, self.template) if t and t.field_columns), ())
+
+    def columns_before_fields(self) -> list[str]:
+        """Rows that differ in one of these share no field, whatever their order."""
+        before = []
+        for template in filter(None, (self.system, self.template)):
+            names = replace(template, field_columns=()).columns()
+            if template.field_columns:
+                return before + names[: names.index("fields")]
+            before += names
+        return before
+
+    def with_field_order(self, order: tuple[str, ...]) -> Self:
+        system, template = (
+            replace(t, field_columns=order) if t and t.field_columns else t
+            for t in (self.system, self.template)
+        )
+        return replace(self, system=system, template=template)
 
     @functools.cached_property
     def columns_read(self) -> list[str] | None:
@@ -152,10 +175,17 @@ class Prompter:
         return next((name for name, is_asked in asks.items() if is_asked), None)
 
 
-def _template(source: str, option: str, constants: Mapping[str, Any]) -> "Template":
+def columns_read(prompters: Iterable[Prompter]) -> list[str] | None:
+    """Those that any of them reads. None for all."""
+    each = [prompter.columns_read for prompter in prompters]
+    return None if None in each else list(dict.fromkeys(name for names in each for name in names or ()))
+
+
+def _template(source: str, option: str, constants: Mapping[str, Any], spec: GenerateSpec) -> "Template":
     from beam_llm.tasks.templates import Template  # Jinja is slow to load, and many jobs have no template.
 
-    return Template(source, option, constants)
+    template = Template(source, option, constants)
+    return template.with_fields(spec.field_columns) if spec.field_columns else template
 
 
 def _in_api_terms(params: dict[str, Any], api: Api) -> dict[str, Any]:

@@ -4,17 +4,20 @@ import functools
 import json
 import re
 from collections.abc import Iterator, Mapping, MappingView
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import jinja2
 from jinja2 import meta, nodes
 
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
+from beam_llm.tasks.limits import Budget
 from beam_llm.tasks.sandbox import Sandbox, check_printable
 from beam_llm.tasks.values import for_template
 
 _ROW = "row"
+_FIELDS = "fields"
+_LINE_BREAK = re.compile("\r\n|[\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
 _SELF = "_self_column"
 
 
@@ -115,6 +118,15 @@ class Template:
     option: str
     """The option that it came from, for messages."""
     constants: Mapping[str, Any] = field(default_factory=dict)
+    # Not in the repr, which names stored run records.
+    field_columns: tuple[str, ...] = field(default=(), repr=False)
+    """The columns that `{{ fields }}` shows. If there are none, `fields` is a column like any other."""
+
+    def with_fields(self, columns: tuple[str, ...]) -> Self:
+        """Unchanged if it has no `{{ fields }}`."""
+        self.columns()  # Explains a syntax error.
+        has_fields = _FIELDS in meta.find_undeclared_variables(_ENVIRONMENT.parse(self.source))
+        return replace(self, field_columns=columns) if has_fields else self
 
     def columns(self) -> list[str]:
         """The columns that it uses, in order. Raises `ConfigurationError` if it is not a template."""
@@ -128,9 +140,11 @@ class Template:
             ) from None
         free = meta.find_undeclared_variables(tree) - self.constants.keys()
         free -= {call.node.name for call in tree.find_all(nodes.Call) if _is_name(call.node, *_FUNCTIONS)}  # type: ignore[attr-defined]
-        names = []
+        names: list[str] = []
         for node in tree.find_all((nodes.Name, nodes.Getitem, nodes.Getattr)):
-            if isinstance(node, nodes.Name) and node.name in free - {_ROW}:
+            if self.field_columns and _FIELDS in free and _is_name(node, _FIELDS):
+                names += self.field_columns
+            elif isinstance(node, nodes.Name) and node.name in free - {_ROW}:
                 names.append("self" if node.name == _SELF else node.name)
             elif isinstance(node, nodes.Getitem) and _ROW in free and _is_name(node.node, _ROW):
                 names += [node.arg.value] if isinstance(node.arg, nodes.Const) else []
@@ -151,7 +165,9 @@ class Template:
         variables = dict(_FUNCTIONS)
         try:
             for variable, name in names:
-                if name in values:
+                if name == _FIELDS and self.field_columns:
+                    variables[_FIELDS] = self._field_lines(values)
+                elif name in values:
                     value = values[name]
                     variables[variable] = value if type(value) is str else _or_null(name, for_template(value))
                 elif name == _ROW:
@@ -163,6 +179,20 @@ class Template:
             missing = re.fullmatch(r"'(\w+)' is undefined", str(error))
             hint = did_you_mean(missing[1], map(str, values)) if missing else ""
             raise RowError("invalid_input", f"{self.option}: {error}{'.' if hint else ''}{hint}") from None
+
+    def _field_lines(self, values: Mapping[str, Any]) -> str:
+        if values.keys().isdisjoint(self.field_columns):
+            raise ValueError("the row has none of field_columns")
+        return "\n".join([field_line(name, values.get(name)) for name in self.field_columns])
+
+
+def field_line(name: str, value: Any) -> str:
+    """`name: value` on one line, so that no value can pass for another field. A null is the label alone."""
+    if type(value) is not str:
+        Budget().check_printable(value := for_template(value))
+        value = "" if value is None else str(_printed(value))
+    line = f"{name}: {value}" if value else f"{name}:"
+    return line if line.isprintable() else _LINE_BREAK.sub(r"\\n", line)
 
 
 class _Row(dict[str, Any]):

@@ -39,6 +39,7 @@ class BigQuerySource(Source):
         limit: int | None = None,
     ) -> None:
         self._snapshot: tuple[bigquery.TableReference, datetime.datetime] | None = None
+        self._rows: int | None = None
         if table is not None and query is None:
             self._open_table(parse_table(table), project, limit)
         elif query is not None and table is None:
@@ -61,6 +62,7 @@ class BigQuerySource(Source):
                 return
         self.schema = to_arrow_schema(table.schema)
         self._places: list[str] = [self.name]
+        self._rows = table.num_rows
         # This machine's clock may be behind BigQuery's.
         now = datetime.datetime.now(datetime.UTC)
         self._snapshot = reference, max(now, table.modified or now)
@@ -111,6 +113,9 @@ class BigQuerySource(Source):
 
     def places(self) -> Sequence[str]:
         return self._places
+
+    def estimate_rows(self, row_bytes: float) -> int | None:
+        return self._rows
 
     def splits(self, limit: int | None) -> Iterator[tuple[str, bytes]]:
         """Each stream's name, and the Arrow schema in which it is sent. A session lasts only six hours."""

@@ -76,6 +76,10 @@ class DeltaSource(Source):
     def places(self) -> Sequence[str]:
         return [self.root]
 
+    def estimate_rows(self, row_bytes: float) -> int | None:
+        table = open_table(self.root, self._version)
+        return None if table is None else table.count()
+
     def splits(self, limit: int | None) -> Iterator[_DataFile]:
         """The files to read, oldest first, so that an append does not change what `limit` picks."""
         table = open_table(self.root, self._version)

@@ -9,16 +9,16 @@ import apache_beam as beam
 import pyarrow as pa
 from apache_beam.pvalue import TaggedOutput
 
-from beam_llm.connectors.base import Source
+from beam_llm.connectors.base import Source, equal_runs
 from beam_llm.connectors.files import chunks
 from beam_llm.connectors.files.csv_layout import check_delimiter
 from beam_llm.connectors.files.decoding import check_encoding
 from beam_llm.connectors.files.documents import DocumentReader
 from beam_llm.connectors.files.formats import input_format_of
 from beam_llm.connectors.files.listing import Listing
-from beam_llm.connectors.files.parquet import ParquetReader
+from beam_llm.connectors.files.parquet import ParquetReader, count_rows, inspect
 from beam_llm.connectors.files.partitions import add_partitions, partition_fields, without_stored
-from beam_llm.connectors.files.reader import Reader
+from beam_llm.connectors.files.reader import Reader, map_sample, sample_files
 from beam_llm.connectors.files.text import TextReader
 from beam_llm.core import progress, storage
 from beam_llm.core.block import Block
@@ -106,6 +106,20 @@ class FileSource(Source):
         with contextlib.nullcontext() if self._reader.is_loaded(piece) else _unchanged(file):
             for block in self._reader.blocks(piece):
                 yield add_partitions(block, file.path, self.partitions)
+
+    def sections(self, count: int) -> list[Iterator[Block]]:
+        """Only Parquet can be entered in the middle of a file."""
+        files = self._listing.files()
+        if isinstance(self._reader, ParquetReader) and len(files) < count:
+            return super().sections(count)
+        return [self._read_splits(_cut(run, self._reader, None)) for run in equal_runs(files, count)]
+
+    def estimate_rows(self, row_bytes: float) -> int:
+        files = self._listing.files()
+        if isinstance(self._reader, ParquetReader):
+            rows = sum(map_sample(lambda file: count_rows(inspect(file)[1]), files))
+            row_bytes = sum(file.size for file in sample_files(files)) / max(rows, 1)
+        return round(sum(file.size for file in files) / row_bytes)
 
     def _list_splits(self, limit: int | None) -> beam.PTransform:
         if limit is not None:  # It counts across files, so one worker goes through them in order.

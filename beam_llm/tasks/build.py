@@ -1,0 +1,41 @@
+"""From a job's options to its tasks, with the checks that need their templates and engines."""
+
+from beam_llm.core.errors import ConfigurationError
+from beam_llm.tasks.formatters import load_formatter
+from beam_llm.tasks.generate import GenerateTask
+from beam_llm.tasks.several import naming_prompt
+from beam_llm.tasks.spec import GenerateSpec
+
+_FIELDS_UNUSED = "field_columns would do nothing. Write {{ fields }} in prompt_template where they go."
+
+
+def build_tasks(spec: GenerateSpec, *, typed: bool) -> list[GenerateTask]:
+    tasks = _for_prompts(spec, typed) if spec.prompts else [GenerateTask(spec, typed=typed)]
+    if spec.field_columns and not any(task.prompter.field_columns for task in tasks):
+        raise ConfigurationError(_FIELDS_UNUSED)
+    return tasks
+
+
+def _for_prompts(spec: GenerateSpec, typed: bool) -> list[GenerateTask]:
+    if spec.output_formatter is not None:  # Loaded once, however many prompts take it.
+        spec = spec.model_copy(update={"output_formatter": load_formatter(spec.output_formatter)})
+    tasks: list[GenerateTask] = []
+    for name, alone in spec.prompt_specs().items():
+        with naming_prompt(name):
+            tasks.append(task := GenerateTask(alone, typed=typed))
+            if (spec.prompts or {})[name].get("field_columns") and not task.prompter.field_columns:
+                raise ConfigurationError(_FIELDS_UNUSED)
+            _check_same_engine(task, tasks[0])
+    return tasks
+
+
+def _check_same_engine(task: GenerateTask, first: GenerateTask) -> None:
+    if task.engine.server_key == first.engine.server_key:
+        return
+    if task.engine.chat_template != first.engine.chat_template:
+        cause, cure = "their chat templates differ", "Give one chat_template beside prompts"
+    else:
+        cause, cure = "only one of them can run with a reasoning parser", 'Set reasoning_parser="none"'
+    raise ConfigurationError(
+        f'it needs another engine than prompt "{first.output.name}", since {cause}. {cure}, or run two jobs.'
+    )
