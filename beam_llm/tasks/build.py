@@ -3,6 +3,7 @@
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.tasks.formatters import load_formatter
 from beam_llm.tasks.generate import GenerateTask
+from beam_llm.tasks.labels import LabelTask
 from beam_llm.tasks.several import naming_prompt
 from beam_llm.tasks.spec import GenerateSpec
 
@@ -10,10 +11,14 @@ _FIELDS_UNUSED = "field_columns would do nothing. Write {{ fields }} in prompt_t
 
 
 def build_tasks(spec: GenerateSpec, *, typed: bool) -> list[GenerateTask]:
-    tasks = _for_prompts(spec, typed) if spec.prompts else [GenerateTask(spec, typed=typed)]
+    tasks = _for_prompts(spec, typed) if spec.prompts else [_task(spec, typed)]
     if spec.field_columns and not any(task.prompter.field_columns for task in tasks):
         raise ConfigurationError(_FIELDS_UNUSED)
     return tasks
+
+
+def _task(spec: GenerateSpec, typed: bool) -> GenerateTask:
+    return (LabelTask if spec.choice_probabilities else GenerateTask)(spec, typed=typed)
 
 
 def _for_prompts(spec: GenerateSpec, typed: bool) -> list[GenerateTask]:
@@ -22,7 +27,7 @@ def _for_prompts(spec: GenerateSpec, typed: bool) -> list[GenerateTask]:
     tasks: list[GenerateTask] = []
     for name, alone in spec.prompt_specs().items():
         with naming_prompt(name):
-            tasks.append(task := GenerateTask(alone, typed=typed))
+            tasks.append(task := _task(alone, typed))
             if (spec.prompts or {})[name].get("field_columns") and not task.prompter.field_columns:
                 raise ConfigurationError(_FIELDS_UNUSED)
             _check_same_engine(task, tasks[0])
