@@ -18,14 +18,14 @@ from beam_llm import PrefixBatchingConfig
 from beam_llm.batching.prompts import sort_key
 from beam_llm.batching.ranges import KeySample, RangeLimits, plan_ranges
 from beam_llm.engine.dispatch import Dispatcher
-from beam_llm.engine.sharing import share_windows
+from beam_llm.engine.sharing import is_crowded, share_windows
 
 SYSTEM_TOKENS, DOCUMENT_TOKENS, QUESTION_TOKENS = 128, 512, 24
 BLOCK_TOKENS, TOKEN_BYTES = 16, 4
 MEDIAN_ANSWER_TOKENS = 64
 CACHE_TOKENS = 200_000
 STEP_SECS, SECS_A_REQUEST, SECS_A_PROMPT_TOKEN, STEP_TOKENS = 0.02, 1e-4, 1e-4, 2048
-TICK_SECS, SHARE_SECS = 0.1, 0.5
+TICK_SECS, SHARE_TICKS = 0.1, 5
 BUNDLE_SECS, SPLIT_SECS, NOTICE_LOSS_SECS, CHECKPOINT_SECS = 2, 10, 60, 5
 
 
@@ -165,8 +165,8 @@ class Runner:
 
 
 class Thread:
-    def __init__(self, dispatcher):
-        self.dispatcher, self.unanswered = dispatcher, 0
+    def __init__(self, machine, seat, dispatcher):
+        self._machine, self.seat, self.dispatcher, self.unanswered = machine, seat, dispatcher, 0
         self.started, self.unstarted = [], deque()
 
     def run(self, runner, clock):
@@ -185,9 +185,10 @@ class Thread:
                 for start in range(0, len(requests), size):
                     self.dispatcher.add(requests[start : start + size])
                 yield
-                while not self.dispatcher.may_fetch(self, clock.now):
+                while not self._machine.may_fetch(self, clock.now):
                     yield
-            while self.unanswered or not self.dispatcher.may_fetch(self, clock.now):
+            self.dispatcher.end_turn(self)
+            while self.unanswered or not self._machine.may_fetch(self, clock.now):
                 yield
             self.started = []
 
@@ -202,7 +203,7 @@ class Machine:
             Dispatcher(count, self._window, lambda request: request[0].document.text)
             for _ in range(processes)
         ]
-        self.threads = [Thread(each) for each in self._dispatchers for _ in range(threads)]
+        self.threads = [Thread(self, *each) for each in enumerate(self._dispatchers) for _ in range(threads)]
         self._claims = {}
 
     def tick(self, now, shares):
@@ -226,8 +227,18 @@ class Machine:
                 for replica, request in dispatcher.take():
                     self.engines[replica].queue.append(request)
             if syncs:
-                self._claims[seat] = dispatcher.claim()
+                self._claims[seat] = dispatcher.claim(now)
         return answered
+
+    def may_fetch(self, thread, now):
+        is_polling = len(self._dispatchers) == 1 or round(now / TICK_SECS + thread.seat) % SHARE_TICKS == 0
+        if not (is_polling and thread.dispatcher.may_fetch(thread, now)):
+            return False
+        self._claims.pop(thread.seat, None)
+        if is_refused := is_crowded(self._claims, len(self.engines)):
+            thread.dispatcher.end_turn(thread)
+        self._claims[thread.seat] = thread.dispatcher.claim(now)
+        return not is_refused
 
     def lose(self, now, runner):
         """Its bundles start again, less the replies in the checkpoint. Gives how many replies are lost."""
@@ -262,7 +273,7 @@ def simulate(setup, plan=cut_ranges):
     answered, has_lost = 0, False
     for tick in itertools.count():
         clock.now = tick * TICK_SECS
-        answered += sum(each.tick(clock.now, tick % round(SHARE_SECS / TICK_SECS) == 0) for each in machines)
+        answered += sum(each.tick(clock.now, tick % SHARE_TICKS == 0) for each in machines)
         if answered == len(rows):
             break
         if not has_lost and answered >= len(rows) * setup.lose_at_percent / 100:

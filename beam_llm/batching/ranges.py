@@ -16,7 +16,7 @@ RANGE_ROWS = 2048
 RANGE_BYTES = 16 * 2**20
 MIN_RANGE_ROWS = 8
 # Engines end together only if a runner has ranges left to give to whichever runs low.
-_RANGES_AN_ENGINE = 32
+_RANGES_AN_ENGINE = 64
 _MIN_SPARE_RANGE_ROWS = 256
 _SAMPLES_A_RANGE = 16
 

@@ -50,8 +50,16 @@ class Engine:
 
     def wants_more(self) -> bool:
         """Whether few submitted calls still wait, and it is this thread's turn to bring more."""
+        pool, caller = self._pool, threading.get_ident()
         with self._swap_lock:
-            return not self._pool or self._pool.dispatcher.may_fetch(threading.get_ident(), time.monotonic())
+            if pool and not pool.dispatcher.may_fetch(caller, time.monotonic()):
+                return False
+        return not (pool and pool.servers.seat) or _run(pool.confirm_fetch(caller))
+
+    def end_turn(self) -> None:
+        """Says that this thread has no more to bring."""
+        if pool := self._pool:
+            pool.dispatcher.end_turn(threading.get_ident())
 
     def start(self) -> None:
         """Downloads and starts a managed engine in the background. The first request meets any failure."""

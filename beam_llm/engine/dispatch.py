@@ -1,6 +1,7 @@
 """Decides which request goes next, and to which replica. It does no I/O."""
 
 import bisect
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
@@ -10,10 +11,10 @@ from beam_llm.engine.sharing import Claim
 T = TypeVar("T")
 _BLOCK_BYTES = 64
 _MAX_OVERTAKES = 16
-# More work is fetched while this many requests, or a window's worth, still wait. So no replica idles.
-_BACKLOG = 1024
-# How long a caller has to bring more work before another may try.
-_FETCH_SECS = 2.0
+# How long more work may take to arrive. It is fetched when the waiting requests will last no longer.
+_FETCH_SECS = 10.0
+_MAX_BACKLOG = 1024
+_RATE_SECS = 5.0
 
 
 class Dispatcher(Generic[T]):
@@ -25,12 +26,15 @@ class Dispatcher(Generic[T]):
     between prefixes if it can.
     """
 
-    def __init__(self, replicas: int, limit: int, text_of: Callable[[T], bytes]) -> None:
+    def __init__(self, replicas: int, limit: int, text_of: Callable[[T], bytes], now: float = 0.0) -> None:
         self.limits = [limit] * replicas
         self.shares = [limit] * replicas
         """What other processes leave of each window."""
         self._fetcher: object = None
         self._fetch_deadline = 0.0
+        self._sent, self._counted = 0, (now, 0)
+        self._rate = math.inf
+        """Requests sent in a second, lately. `_counted` has the time and the count when it was measured."""
         self._text_of = text_of
         self._batches: deque[deque[T]] = deque()
         self._lanes: list[deque[T]] = [deque() for _ in range(replicas)]
@@ -46,17 +50,26 @@ class Dispatcher(Generic[T]):
             self._fetch_deadline = 0.0
 
     def may_fetch(self, caller: object, now: float) -> bool:
-        """Whether `caller` should go for more work. Callers go one at a time, unless nothing waits.
+        """Whether `caller` should go for more work. Callers take turns, unless the replicas are idle.
 
         Work that waits here is out of a runner's reach, and so cannot go to a machine that is idle.
         """
-        if not self.waiting:
-            return True
-        is_others_turn = caller != self._fetcher and now < self._fetch_deadline
-        if is_others_turn or self.waiting > max(_BACKLOG, sum(self.shares)):
+        since, sent = self._counted
+        if now - since >= _RATE_SECS:
+            self._rate, self._counted = (self._sent - sent) / (now - since), (now, self._sent)
+        backlog = min(self._rate * _FETCH_SECS, max(_MAX_BACKLOG, sum(self.shares)))
+        turn_left, unanswered = self._fetch_deadline - now, self.waiting + sum(self.in_flight)
+        if unanswered <= sum(self.shares) / 2:  # The replicas run short, so turns are half as long.
+            turn_left -= _FETCH_SECS / 2
+        if self.waiting > backlog or (caller != self._fetcher and turn_left > 0 and unanswered):
             return False
         self._fetcher, self._fetch_deadline = caller, now + _FETCH_SECS
         return True
+
+    def end_turn(self, caller: object) -> None:
+        """For a caller that brings no more work after all."""
+        if caller == self._fetcher:
+            self._fetch_deadline = 0.0
 
     def has_room(self, replica: int) -> bool:
         return self.limits[replica] > self.in_flight[replica] < self.shares[replica]
@@ -67,10 +80,10 @@ class Dispatcher(Generic[T]):
             if not share:
                 self._give_back(replica)
 
-    def claim(self) -> Claim:
+    def claim(self, now: float) -> Claim:
         """What other processes must leave to this one."""
         held = map(max, self.in_flight, self.shares) if self.waiting else self.in_flight
-        return Claim(self.waiting > 0, list(held))
+        return Claim(self.waiting > 0, list(held), now < self._fetch_deadline)
 
     def suspend(self, replica: int) -> None:
         """Closes the replica's window, and leaves the rest of its batch to the others."""
@@ -93,6 +106,7 @@ class Dispatcher(Generic[T]):
         while (replica := self._next_replica()) is not None:
             self.in_flight[replica] += 1
             self.waiting -= 1
+            self._sent += 1
             item = self._lanes[replica].popleft()
             self._last_sent[replica] = self._text_of(item)
             yield replica, item

@@ -17,7 +17,7 @@ from beam_llm.core.errors import EngineError
 from beam_llm.engine.dispatch import Dispatcher
 from beam_llm.engine.replica import Failures, Replica
 from beam_llm.engine.servers import Requeue, Servers
-from beam_llm.engine.sharing import SYNC_SECS, share_windows
+from beam_llm.engine.sharing import SYNC_SECS, is_crowded, share_windows
 from beam_llm.engine.spec import EngineSpec
 from beam_llm.engine.wire import Call, Reply
 
@@ -64,7 +64,9 @@ class Pool:
         ]
         self._widest = spec.options.max_in_flight or servers.max_in_flight
         self._timeout = spec.options.request_timeout_secs
-        self.dispatcher: Dispatcher[_Request] = Dispatcher(servers.count, self._widest, _body_of)
+        self.dispatcher: Dispatcher[_Request] = Dispatcher(
+            servers.count, self._widest, _body_of, time.monotonic()
+        )
         self._in_flight: list[dict[asyncio.Task[None], _Request]] = [{} for _ in indices]
         self._answers: list[list[tuple[float, float]]] = [[] for _ in indices]
         """When each replica's last answers came, and how long they took."""
@@ -95,6 +97,15 @@ class Pool:
         for batch in self._drop({batch for batch in self._batches if batch.done in futures}):
             batch.done.cancel()
         self._fill()
+
+    async def confirm_fetch(self, caller: object) -> bool:
+        """Gives up the turn of `caller` if the machine's other processes have enough work."""
+        if (seat := self.servers.seat) and not self._closed:
+            if is_crowded(seat.others(), self.servers.count):
+                self.dispatcher.end_turn(caller)
+                return False
+            seat.publish(self.dispatcher.claim(time.monotonic()))
+        return True
 
     async def pause(self, change: int) -> None:
         """Counts those who want nothing sent."""
@@ -154,7 +165,7 @@ class Pool:
             dispatcher.set_shares(share_windows(seat.number, others, dispatcher.limits, self._widest))
         self._fill()
         if seat:
-            seat.publish(dispatcher.claim())
+            seat.publish(dispatcher.claim(time.monotonic()))
 
     async def _keep_sharing(self) -> None:
         while True:

@@ -1,7 +1,8 @@
 """Shares each replica's window among the processes of a machine.
 
-Each process takes a numbered seat, and keeps a row in one file: whether it has requests waiting, and
-how many places it holds in each window. It reads the others' rows to work out its own share.
+Each process takes a numbered seat, and keeps a row in one file: whether it has requests waiting or
+is fetching some, and how many places it holds in each window. It reads the others' rows to work out
+its own share.
 """
 
 import itertools
@@ -18,11 +19,21 @@ from beam_llm.core.locks import try_lock
 SYNC_SECS = 0.1
 # A row this old is that of a process that was killed or stopped.
 _STALE_SECS = 5
+# With fewer, replicas often have no process of their own, and others split their prefixes to feed them.
+_FEEDERS_A_REPLICA = 5
 
 
 class Claim(NamedTuple):
     is_waiting: bool
     held: Sequence[int]
+    is_fetching: bool = False
+
+
+def is_crowded(others: Mapping[int, Claim], replicas: int) -> bool:
+    """Whether other processes have, or are fetching, all the work that the machine needs for now."""
+    waiting = sum(claim.is_waiting for claim in others.values())
+    fetching = sum(claim.is_fetching and not claim.is_waiting for claim in others.values())
+    return waiting > 0 and waiting + fetching >= _FEEDERS_A_REPLICA * replicas
 
 
 def share_windows(seat: int, others: Mapping[int, Claim], limits: Sequence[int], window: int) -> list[int]:
@@ -52,7 +63,7 @@ class Seat:
             if try_lock(self._lock):
                 break
             self._lock.close()
-        self._row = struct.Struct(f"d?{replicas}I")
+        self._row = struct.Struct(f"d??{replicas}I")
         self._replicas = replicas
         self._table = os.open(folder / f"seats-{replicas}", os.O_RDWR | os.O_CREAT, 0o600)
 
@@ -61,13 +72,15 @@ class Seat:
         size, now = os.fstat(self._table).st_size, time.time()
         rows = self._row.iter_unpack(os.pread(self._table, size - size % self._row.size, 0))
         return {
-            number: Claim(is_waiting, held)
-            for number, (written, is_waiting, *held) in enumerate(rows)
-            if number != self.number and abs(now - written) < _STALE_SECS and (is_waiting or any(held))
+            number: Claim(is_waiting, held, is_fetching)
+            for number, (written, is_waiting, is_fetching, *held) in enumerate(rows)
+            if number != self.number
+            and abs(now - written) < _STALE_SECS
+            and any((is_waiting, is_fetching, *held))
         }
 
     def publish(self, claim: Claim) -> None:
-        row = self._row.pack(time.time(), claim.is_waiting, *claim.held)
+        row = self._row.pack(time.time(), claim.is_waiting, claim.is_fetching, *claim.held)
         os.pwrite(self._table, row, self.number * self._row.size)
 
     def close(self) -> None:

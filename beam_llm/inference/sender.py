@@ -95,6 +95,7 @@ class Sender:
 
     def drain(self) -> Iterator[Answered]:
         """Waits for every reply."""
+        self._engine.end_turn()
         return self._collect(until=lambda: False)
 
     def close(self) -> None:

@@ -92,7 +92,7 @@ def test_ranges_of_a_sampled_input_stay_bounded_in_rows_and_bytes():
 
 @pytest.mark.parametrize(
     ("rows", "engines", "ranges"),
-    [(10, 64, 1), (1000, 1, 1), (1000, 8, 8), (4000, 2, 15), (20_000, 2, 64), (20_000, 1, 10)],
+    [(10, 64, 1), (1000, 1, 1), (1000, 8, 8), (4000, 2, 15), (40_000, 2, 128), (20_000, 1, 10)],
 )
 def test_a_small_job_gets_a_range_an_engine_and_more_only_if_they_are_large(rows, engines, ranges):
     sample, source = KeySample(_random=random.Random(0)), random.Random(1)

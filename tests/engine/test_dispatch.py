@@ -65,7 +65,9 @@ def test_callers_fetch_one_at_a_time_and_only_when_little_waits():
     assert not dispatcher.may_fetch("a", now=0)
     list(dispatcher.take())
     assert [dispatcher.may_fetch(caller, now=0) for caller in "aba"] == [True, False, True]
-    assert dispatcher.may_fetch("b", now=10), "the first found no work"
+    dispatcher.end_turn("a")
+    assert dispatcher.may_fetch("b", now=0), "the first has no more work"
 
     dispatcher.add([b"x"])
-    assert dispatcher.may_fetch("c", now=10), "the second has brought its work"
+    assert dispatcher.may_fetch("c", now=0), "the second has brought its work"
+    assert not dispatcher.may_fetch("c", now=60), "at 8 requests a minute, what waits will last long"

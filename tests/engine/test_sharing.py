@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from beam_llm.engine import sharing
-from beam_llm.engine.sharing import Claim, Seat, share_windows
+from beam_llm.engine.sharing import Claim, Seat, is_crowded, share_windows
 from tests.engine.sending import engine, numbered, outcomes
 
 
@@ -31,10 +31,18 @@ def test_with_more_processes_than_replicas_each_keeps_to_one():
     assert share_windows(6, others, [90] * 4, 90) == [0, 0, 30, 0]
 
 
+def test_a_process_takes_no_more_work_while_five_for_each_replica_have_some():
+    waits, fetches = Claim(True, [1, 1]), Claim(False, [0, 0], is_fetching=True)
+
+    assert is_crowded(dict(enumerate([waits] * 9 + [fetches])), replicas=2)
+    assert not is_crowded(dict(enumerate([waits] * 8 + [fetches])), replicas=2)
+    assert not is_crowded(dict(enumerate([fetches] * 20)), replicas=2), "at the end, all may leave"
+
+
 def test_a_killed_process_holds_its_places_only_for_a_while(tmp_path, monkeypatch):
     first, second = Seat(tmp_path, 2), Seat(tmp_path, 2)
     first.publish(Claim(True, [5, 0]))
-    assert second.others() == {0: (True, [5, 0])}
+    assert second.others() == {0: Claim(True, [5, 0])}
 
     monkeypatch.setattr(sharing.time, "time", lambda now=time.time(): now + 60)  # noqa: B008
     assert second.others() == {}
