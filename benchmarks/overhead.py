@@ -15,9 +15,10 @@ import pyarrow.json
 import pyarrow.parquet
 
 from benchmarks.arms import ROOT, read_rows, run_arm, write_rows
-from benchmarks.report import FORMATS
 from tests.support.ports import listens
 
+FORMATS = {"jsonl": "", "csv": ", CSV", "parquet": ", Parquet"}
+"""What each input format adds to a workload's name."""
 _BARE_PIPELINE = """
 import apache_beam as beam
 with beam.Pipeline("FnApiRunner") as pipeline:

@@ -1,4 +1,7 @@
-"""Medians, targets and the chart. To show saved results again: python -m benchmarks.report FILE"""
+"""The table and the chart of docs/performance.md, then the targets.
+
+To show saved results again, from one run or several: python -m benchmarks.report FILE...
+"""
 
 import json
 import statistics
@@ -6,149 +9,110 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-NAMES = {
-    "stock": "Stock `RunInference`",
-    "naive": "128-character groups",
-    "ray": "Ray Data, HTTP",
-    "daft": "Daft, OpenAI",
-    "ours": "beam-llm",
-    "keyed": "beam-llm, keyed",
-    "two-servers": "beam-llm, two servers",
-    "first-run": "beam-llm, named checkpoint",
-    "rerun": "beam-llm, all in the checkpoint",
-    "command": "beam-llm, the command",
-    "limit": "The limit",
-    "bare": "A bare Beam pipeline",
+from benchmarks.cells import WORKLOADS
+from benchmarks.targets import targets
+
+# The table's columns, and the arms that fill them.
+_COLUMNS = {
+    "beam-llm": ("ours", "four-prompts", "best-order", "probabilities"),
+    "`LLM.generate`": ("generate",),
+    "`run-batch`": ("run-batch",),
+    "Ray Data": ("ray",),
+    "Daft": ("daft",),
+    "Stock Beam": ("stock",),
+    "Sorted `LLM.generate`": ("sorted",),
+    "Without the feature": ("four-jobs", "given-order", "constrained"),
 }
-FORMATS = {"jsonl": "", "csv": ", CSV", "parquet": ", Parquet"}
-"""What each input format adds to a workload's name."""
-_COLOURS = {"stock": "#555", "naive": "#999", "ray": "#7aa6c2", "daft": "#b594b6", "ours": "#e8590c"}
-_LARGE = ("400,000 rows", "identical", "one prefix", "wide")
-_SHARED = ("tenants", "rag", "xquad")
+_COLOURS = {
+    "ours": "#e8590c",
+    "generate": "#555",
+    "run-batch": "#999",
+    "ray": "#7aa6c2",
+    "daft": "#b594b6",
+    "sorted": "#cfd8c5",
+}
 
 
 def describe(run):
-    waste = f"{run['computed'] / run['floor']:.2f} × floor, " if "floor" in run else ""
-    return f"{run['workload']}, {run['arm']}: {waste}{run['seconds']:.1f} s"
+    if "error" in run:
+        return f"{run['workload']}, {run['arm']}: {run['error']}"
+    waste = f", {run['computed'] / run['floor']:.2f} × floor" if "floor" in run else ""
+    peak = f", {run['peak'] / 2**20:,.0f} MiB" if "peak" in run else ""
+    return f"{run['workload']}, {run['arm']}: {run['seconds']:.1f} s{waste}{peak}"
 
 
 def medians(runs):
     """By (workload, arm), the median of each figure."""
-    groups = defaultdict(list)
+    figures = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        groups[run["workload"], run["arm"]].append(run)
+        for name, value in run.items():
+            if isinstance(value, int | float):
+                figures[run["workload"], run["arm"]][name].append(value)
     return {
-        key: {
-            name: statistics.median(run[name] for run in group)
-            for name in group[0].keys() - {"workload", "arm"}
-        }
-        for key, group in groups.items()
+        cell: {name: statistics.median(values) for name, values in own.items()}
+        for cell, own in figures.items()
     }
 
 
-def targets(cells):
-    """(what, measured, "≤" or "≥", bound) for each target whose arms were run."""
-
-    def waste(workload, arm):
-        return cells[workload, arm]["computed"] / cells[workload, arm]["floor"]
-
-    def speed(workload, arm, other):
-        return cells[workload, other]["seconds"] / cells[workload, arm]["seconds"]
-
-    def share(workload):
-        return cells[workload, "two-servers"]["largest_share"]
-
-    def memory(workload, mib, times):
-        return cells[workload, "ours"]["peak"] / (mib * 2**20 + times * cells[workload, "ours"]["bytes"])
-
-    def ratio(workload, arm, other_workload, other_arm):
-        return cells[workload, arm]["seconds"] / cells[other_workload, other_arm]["seconds"]
-
-    def overheads(suffix):
-        """The targets that hold for every input format."""
-        k20, k40, k100, k200, k400 = (f"{count},000 rows{suffix}" for count in (20, 40, 100, 200, 400))
-        stock, loop = ("20,000 rows", "stock"), ("100,000 rows", "limit")
-        return [
-            (f"rows/s ÷ stock, instant server{suffix}", ratio, (*stock, k20, "ours"), "≥", 4),
-            (f"rows/s ÷ a plain loop, instant server{suffix}", ratio, (*loop, k100, "first-run"), "≥", 0.75),
-            (f"a rerun's time ÷ the first run's{suffix}", speed, (k100, "first-run", "rerun"), "≤", 0.5),
-            (f"time for 200,000 rows ÷ 20,000{suffix}", ratio, (k200, "ours", k20, "ours"), "≤", 12),
-            (f"time for 400,000 rows ÷ 40,000{suffix}", ratio, (k400, "ours", k40, "ours"), "≤", 11),
-            (f"peak memory ÷ (1 GiB + 6 × input), {k200}", memory, (k200, 1024, 6), "≤", 1),
-            *(
-                (f"peak memory ÷ (512 MiB + 2 × input), {w}{suffix}", memory, (w + suffix, 512, 2), "≤", 1)
-                for w in _LARGE
-            ),
-        ]
-
-    speeds = {"tenants": 3.0, "rag": 3.0, "xquad": 2.2, "unique": 0.95}
-    for what, figure, arguments, sign, bound in [
-        *((f"computed ÷ floor, {w}", waste, (w, "ours"), "≤", 1.10) for w in _SHARED),
-        *((f"the same over two servers, {w}", waste, (w, "two-servers"), "≤", 1.20) for w in _SHARED),
-        *((f"the busier server's share, {w}", share, (w,), "≤", 0.60) for w in _SHARED),
-        *((f"speed ÷ stock, {w}", speed, (w, "ours", "stock"), "≥", b) for w, b in speeds.items()),
-        ("speed ÷ the limit, long-tail", speed, ("long-tail", "ours", "limit"), "≥", 0.85),
-        ("keyed: computed ÷ floor, tenants", waste, ("tenants", "keyed"), "≤", 1.3),
-        ("keyed: speed ÷ stock, unique", speed, ("unique", "keyed", "stock"), "≥", 0.8),
-        *(target for suffix in FORMATS.values() for target in overheads(suffix)),
-        ("time with a slow endpoint too ÷ without", speed, ("one slow", "ours", "two-servers"), "≤", 1.25),
-        ("time of a 3-row job ÷ a bare pipeline", speed, ("3 rows", "bare", "ours"), "≤", 1.3),
-        ("the same through the command", speed, ("3 rows", "bare", "command"), "≤", 1.3),
-    ]:
-        try:
-            yield what, figure(*arguments), sign, bound
-        except KeyError:
-            continue
-
-
 def show(runs, chart_path):
-    """Prints both tables, draws the chart, and gives 1 if a target was missed."""
+    """Gives 1 if a run failed or a target was missed, else 0."""
     cells = medians(runs)
-    columns = list(dict.fromkeys(workload for workload, _ in cells))
-    print(f"| Arm | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
-    for arm, name in NAMES.items():
-        if any(row := [_cell(cells.get((workload, arm))) for workload in columns]):
-            print(f"| {name} | {' | '.join(row)} |")
-    print("\n| Measure | Measured | Target |\n|---|---|---|")
+    _print_table(cells)
+    _draw(cells, chart_path)
+    print("| Measure | Measured | Target |\n|---|---|---|")
     missed = False
     for what, measured, sign, bound in targets(cells):
         met = measured <= bound if sign == "≤" else measured >= bound
         print(f"| {what} | {measured:.2f} | {sign} {bound:g}{'' if met else ', missed'} |")
         missed |= not met
-    if drawn := [w for w in columns if "floor" in cells.get((w, "stock"), ())]:
-        _draw(cells, drawn, chart_path)
-    return int(missed)
+    if failed := [f"{run['arm']} on {run['workload']}" for run in runs if "error" in run]:
+        print(f"\nFailed: {', '.join(failed)}")
+    return int(missed or bool(failed))
 
 
-def _cell(cell):
-    if cell is None:
-        return ""
-    if not {"floor", "peak"} & cell.keys():
-        return f"{cell['seconds']:.2f} s"
-    other = (
-        f"{cell['computed'] / cell['floor']:.2f}" if "floor" in cell else f"{cell['peak'] / 2**20:,.0f} MiB"
-    )
-    return f"{other}, {cell['seconds']:.1f} s"
+def _print_table(cells):
+    """Each cell has the seconds, then the prompt tokens computed ÷ the floor."""
+    rows = {}
+    for workload in WORKLOADS:
+        for heading, arms in _COLUMNS.items():
+            for cell in filter(None, (cells.get((workload, arm)) for arm in arms)):
+                waste = f", {cell['computed'] / cell['floor']:.2f}" if "floor" in cell else ""
+                row = rows.setdefault(workload, {"Workload": workload, "Rows": f"{cell['rows']:,.0f}"})
+                row[heading] = f"{cell['seconds']:.1f} s{waste}"
+    if headings := [h for h in ("Workload", "Rows", *_COLUMNS) if any(h in row for row in rows.values())]:
+        print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+        for row in rows.values():
+            print(f"| {' | '.join(row.get(heading, '') for heading in headings)} |")
+        print()
 
 
-def _draw(cells, columns, path):
+def _draw(cells, path):
+    """Rows a second on each workload that beam-llm and a peer that embeds vLLM both ran."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    ran = {workload: [arm for arm in _COLOURS if (workload, arm) in cells] for workload in WORKLOADS}
+    groups = {workload: arms for workload, arms in ran.items() if "ours" in arms and len(arms) > 1}
+    if not groups:
+        return
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
     axes = figure.subplots()
-    for place, (arm, colour) in enumerate(_COLOURS.items()):
-        if shown := [(x, w) for x, w in enumerate(columns) if (w, arm) in cells]:
-            heights = [cells[w, "stock"]["seconds"] / cells[w, arm]["seconds"] for _, w in shown]
-            places = [x + (place - 2) * 0.17 for x, _ in shown]
-            bars = axes.bar(places, heights, 0.16, color=colour, label=NAMES[arm].replace("`", ""))
-            axes.bar_label(bars, fmt="%.1f", fontsize=8)
-    axes.set_xticks(range(len(columns)), columns)
-    axes.set_ylabel("Speed ÷ stock Beam")
+    start, centres, shown = 0, [], {}
+    for workload, arms in groups.items():
+        for place, arm in enumerate(arms, start):
+            cell = cells[workload, arm]
+            shown[arm] = axes.bar(place, cell["rows"] / cell["seconds"], 0.9, color=_COLOURS[arm])
+            axes.bar_label(shown[arm], fmt="%.0f", fontsize=8)
+        centres.append(start + (len(arms) - 1) / 2)
+        start += len(arms) + 1
+    axes.set_xticks(centres, groups)
+    axes.set_ylabel("Rows a second")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=5, frameon=False, fontsize=9)
+    legend = {name.replace("`", ""): shown[arms[0]] for name, arms in _COLUMNS.items() if arms[0] in shown}
+    figure.legend(legend.values(), legend, loc="outside upper center", ncols=6, frameon=False, fontsize=9)
     figure.savefig(path, dpi=110)
 
 
 if __name__ == "__main__":
-    results = Path(sys.argv[1])
-    sys.exit(show(json.loads(results.read_text()), results.with_suffix(".png")))
+    files = [Path(word) for word in sys.argv[1:]]
+    saved = [run for file in files for run in json.loads(file.read_text())]
+    sys.exit(show(saved, files[0].with_suffix(".png")))

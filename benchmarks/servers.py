@@ -1,6 +1,7 @@
 """Starts vLLM as a job would, and reads from vLLM's own counters how much work it did."""
 
 import asyncio
+import functools
 import json
 import re
 import urllib.request
@@ -9,16 +10,37 @@ from contextlib import closing, contextmanager
 from beam_llm.core.options import EngineOptions
 from beam_llm.engine.managed import ManagedServers
 from beam_llm.engine.spec import EngineSpec
+from beam_llm.planning.encoder import Encoder
 
 
 @contextmanager
 def serve(model_name, env_vars=None, **options):
     """A running `Server`. Two with the same arguments are one server."""
     env_vars = {**(env_vars or {}), "VLLM_SERVER_DEV_MODE": "1"}  # For /reset_prefix_cache.
-    options = EngineOptions.parse(model_name=model_name, env_vars=env_vars, **options)
-    spec = EngineSpec.resolve(options, "completions")
-    with closing(ManagedServers(spec, spec.model)) as servers:
-        yield Server(asyncio.run(servers.address(0)).base_url, options.model_name)
+    with _managed(model_name=model_name, env_vars=env_vars, **options) as servers:
+        yield Server(asyncio.run(servers.address(0)).base_url, servers._spec.options.model_name)
+
+
+def engine_settings(model_name, **options):
+    """The flags, the model among them, and the environment with which a job would start vLLM."""
+    with _managed(model_name=model_name, **options) as servers:
+        _program, _serve, *flags = servers._command.arguments
+        return ["--model", *flags], servers._command.environments[0]
+
+
+def tokenizer(model_name, **options):
+    """A function from a text to its token ids."""
+    spec = _spec(model_name=model_name, **options)
+    return functools.partial(Encoder(spec, spec.model, "completions").encode, fields={})
+
+
+def _spec(**options):
+    return EngineSpec.resolve(EngineOptions.parse(**options), "completions")
+
+
+def _managed(**options):
+    spec = _spec(**options)
+    return closing(ManagedServers(spec, spec.model))
 
 
 class Server:

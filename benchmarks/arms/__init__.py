@@ -1,12 +1,13 @@
 """The ways to answer a file that the benchmark compares. Each runs in a process of its own.
 
-An arm is a function of (input path, output path, model name, server URLs). Its time starts once
-its module's imports and `set_up` are done.
+An arm that calls a server is a function of (input path, output path, model name, server URLs). Its time
+starts once its module's imports and `set_up` are done. `benchmarks.peers` runs the arms that embed vLLM.
 """
 
 import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,27 +15,30 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[2]
-PEERS_PYTHON = ROOT / ".venv-peers/bin/python"
-ARMS = {
+_FUNCTIONS = {
     "stock": "stock.run_inference",
-    "naive": "stock.naive_grouping",
-    "ray": "ray_data.http_processor",
-    "daft": "daft_openai.prompt_column",
+    "limit": "limit.sliding_window",
     "ours": "ours.job",
     "keyed": "ours.keyed_job",
-    "limit": "limit.sliding_window",
+    # The same job twice, with one checkpoint.
+    "first-run": "ours.checkpointed_job",
+    "rerun": "ours.checkpointed_job",
+    "four-prompts": "ours.four_prompts",
+    "four-jobs": "ours.four_jobs",
+    "best-order": "ours.best_order",
+    "given-order": "ours.given_order",
+    "probabilities": "ours.label_probabilities",
+    "constrained": "ours.constrained_labels",
 }
-# The same job twice, with one checkpoint.
-_RESUME_ARMS = {"first-run": "ours.checkpointed_job", "rerun": "ours.checkpointed_job"}
-PEERS = ("ray", "daft")
-_NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "DAFT_ANALYTICS_ENABLED": "0", "DO_NOT_TRACK": "1"}
 
 
-def run_arm(arm, input_path, model_name, urls):
+def run_arm(arm, input_path, model_name, urls, keep=None):
     """The arm's seconds and its peak memory in bytes. Raises unless every row came out once.
 
-    An input in another format has its rows beside it as JSON Lines.
+    An input in another format has its rows beside it as JSON Lines. `keep` is a path for the output.
     """
     with tempfile.TemporaryDirectory() as folder:
         output, figures = Path(folder, "out.jsonl"), Path(folder, "figures.json")
@@ -42,25 +46,24 @@ def run_arm(arm, input_path, model_name, urls):
         code = "import sys, benchmarks.arms as arms; arms.main(sys.argv[1])"
         with Path(folder, "log").open("w+") as log:
             process = subprocess.Popen(
-                [PEERS_PYTHON if arm in PEERS else sys.executable, "-c", code, arguments],
+                [sys.executable, "-c", code, arguments],
                 cwd=ROOT,
-                env={**os.environ, **_NO_TELEMETRY, "BEAM_LLM_HOME": folder},
+                env={**os.environ, "BEAM_LLM_HOME": folder},
                 stdout=log,
                 stderr=log,
             )
             together = _watch_memory(process)
         if process.returncode:
             raise RuntimeError(f"The arm {arm} failed:\n{Path(folder, 'log').read_text()[-3000:]}")
-        if _prompts(output) != _prompts(Path(input_path).with_suffix(".jsonl")):
-            raise RuntimeError(f"The arm {arm} lost or repeated rows.")
+        check_rows(arm, Path(input_path).with_suffix(".jsonl"), output)
+        if keep:
+            shutil.move(output, keep)
         seconds, own_peak = json.loads(figures.read_text())
         return seconds, max(own_peak, together)
 
 
 def _watch_memory(process):
     """Waits for the process. Gives the most that it and all of its children were seen to hold together."""
-    import psutil  # The peers' environment lacks it.
-
     peak = 0
     while process.poll() is None:
         with suppress(psutil.Error, subprocess.TimeoutExpired):
@@ -72,7 +75,7 @@ def _watch_memory(process):
 
 def main(arguments):
     arm, figures, *task = json.loads(arguments)
-    module, _, name = (ARMS | _RESUME_ARMS)[arm].partition(".")
+    module, _, name = _FUNCTIONS[arm].partition(".")
     loaded = importlib.import_module(f"{__name__}.{module}")
     getattr(loaded, "set_up", lambda: None)()
     started = time.perf_counter()
@@ -98,5 +101,9 @@ def shared_params(path):
     return next(read_rows(path))["params"]
 
 
-def _prompts(path):
-    return sorted(hash(row["prompt"]) for row in read_rows(path))
+def check_rows(arm, input_path, output_path):
+    """Compares the input's first column with the output's column of that name."""
+    column = next(iter(next(read_rows(input_path))))
+    given, answered = (sorted(hash(row[column]) for row in read_rows(p)) for p in (input_path, output_path))
+    if given != answered:
+        raise RuntimeError(f"The arm {arm} lost or repeated rows.")

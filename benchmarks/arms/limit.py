@@ -1,4 +1,4 @@
-"""The limit: sorted prompts through a sliding window, with no Beam, checks or checkpoint."""
+"""A plain aiohttp loop: sorted prompts through a sliding window, with no Beam, checks or checkpoint."""
 
 import asyncio
 

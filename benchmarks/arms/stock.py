@@ -1,7 +1,6 @@
-"""Beam's own handler, as it is and behind the usual recipe for grouping by prefix."""
+"""Beam's own handler, on a server that is already running."""
 
 import json
-import random
 from urllib.parse import urlsplit
 
 import apache_beam as beam
@@ -37,28 +36,13 @@ class _Handler(VLLMCompletionsModelHandler):
 
 
 def run_inference(input_path, output_path, model_name, urls):
-    _run(input_path, output_path, _Handler(model_name, urls[0]), lambda prompts: prompts)
-
-
-def naive_grouping(input_path, output_path, model_name, urls):
-    def group(prompts):
-        return (
-            prompts
-            | beam.Map(lambda prompt: ((prompt[:128], random.randrange(8)), prompt))
-            | beam.GroupIntoBatches(64)
-            | beam.MapTuple(lambda _, batch: list(batch))
-        )
-
-    _run(input_path, output_path, _Handler(model_name, urls[0]).with_no_batching(), group)
-
-
-def _run(input_path, output_path, handler, group):
+    handler = _Handler(model_name, urls[0])
     params = shared_params(input_path)
     arguments = {"max_tokens": params.pop("max_tokens"), "temperature": 0, "extra_body": params}
     with beam.Pipeline("FnApiRunner", argv=[]) as pipeline:
         prompts = pipeline | beam.io.ReadFromText(input_path) | beam.Map(lambda x: json.loads(x)["prompt"])
         _ = (
-            group(prompts)
+            prompts
             | RunInference(handler, inference_args=arguments)
             | beam.Map(lambda x: json.dumps({"prompt": x.example, "answer": x.inference.choices[0].text}))
             | beam.io.WriteToText(output_path, shard_name_template="")
