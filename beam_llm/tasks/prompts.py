@@ -96,7 +96,7 @@ class Prompter:
 
     def columns_before_fields(self) -> list[str]:
         """Rows that differ in one of these share no field, whatever their order."""
-        before = []
+        before: list[str] = []
         for template in filter(None, (self.system, self.template)):
             names = replace(template, field_columns=()).columns()
             if template.field_columns:

@@ -104,6 +104,17 @@ def test_options_reach_the_launchers_job_unchanged(template, cloud, dataflow, la
     assert storage.read(run.config["prompt_template_file"]) == (tmp_path / "prompt.jinja").read_bytes()
 
 
+def test_each_prompts_local_files_reach_the_launcher(template, cloud, dataflow, launcher, tmp_path):
+    for name in "ab":
+        (tmp_path / name).write_text("{{ prompt }} " + name)
+    prompts = {name: {"prompt_template_file": tmp_path / name, "seed": None} for name in "ab"}
+    cloud.launch(runner=None, template=template, prompts=prompts)
+
+    sent = json.loads(dataflow.launch.parameters["prompts"])
+    assert [storage.read(own["prompt_template_file"])[-2:] for own in sent.values()] == [b"a\n", b"b\n"]
+    assert launcher(**dataflow.launch.parameters, dataflow_endpoint=None) == 0
+
+
 def test_the_launchers_refusal_reaches_the_caller(template, cloud, dataflow, launcher):
     run = cloud.launch(template=template, prompt_column="promt")
     assert launcher(**dataflow.launch.parameters, dataflow_endpoint=None) == 2
@@ -184,6 +195,7 @@ def test_what_a_template_cannot_take_is_refused_before_launch(template, cloud, d
         "output_formatter={root}/trusted/../elsewhere/f.py:shout",
         "output_formatter={root}/trusted/f.py:json.dumps",
         "output_formatter=json:dumps",
+        'prompts={"a": {"output_formatter": "json:dumps"}}',
         "key_fn={root}/elsewhere/f.py:shout",
         "trust_remote_code=true",
         "vllm_executable=/opt/other/vllm",
@@ -215,6 +227,7 @@ def test_a_caller_cannot_bring_code_of_their_own(parameter, cloud, launcher, mon
         ({"template_location": ""}, "Dataflow sets a template's runner"),
         ({"template": "gs://b/other.json"}, "would do nothing inside a template"),
         ({"system_prompt_file": "pyproject.toml"}, "Give a gs:// file"),
+        ({"prompts": '{"a": {"system_prompt_file": "pyproject.toml"}}'}, '"a": system_prompt_file: a templ'),
         ({"input_source": "projects/test-project/topics/in"}, "needs the streaming template"),
         ({"max_new_token": "5"}, 'Did you mean "max_new_tokens"'),
     ],

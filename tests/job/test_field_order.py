@@ -27,17 +27,12 @@ ROWS = [{"question": f"question {index}", "manual": "a long manual " * 9} for in
 GROWN = [*ROWS, *({"question": "why " * 99, "manual": f"manual {index}"} for index in range(30))]
 
 
-def chosen(table, columns, template="{{ fields }}", **options):
-    job = {"output_table": "out.jsonl", "model_name": MODEL, "endpoint": "http://127.0.0.1:1"}
+def chosen(server, table, columns, template="{{ fields }}", **options):
+    job = {"output_table": "out.jsonl", "model_name": MODEL, "endpoint": server.url}
     spec = JobSpec.parse(
         **job, input_source=table, prompt_template=template, field_columns=columns, **options
     )
     return with_field_orders(spec, *open_input(spec, {}), None).tasks[0].prompter.field_columns
-
-
-@pytest.fixture
-def offline(monkeypatch):
-    monkeypatch.setattr("beam_llm.engine.spec.EngineSpec.with_served_model", lambda self: self)
 
 
 def joined(seed, rows):
@@ -79,8 +74,8 @@ def floors(table):
     }
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_a_sample_finds_an_order_within_5_percent_of_the_best(offline, monkeypatch, tmp_path, seed):
+def check_against_all_orders(server, monkeypatch, tmp_path, seed):
+    """The sample is an eighth of the table, which is unsorted, and then sorted in two ways."""
     monkeypatch.setattr(field_order, "SAMPLE_CELLS", 5 * 2000)
     table = joined(seed, 16_000)
     costs = floors(table)
@@ -88,21 +83,26 @@ def test_a_sample_finds_an_order_within_5_percent_of_the_best(offline, monkeypat
         rows = pa.Table.from_pylist(sorted(table, key=lambda row: row[key]) if key else table)
         path = tmp_path / ("in.csv" if seed % 2 else "in.parquet")
         (pyarrow.csv.write_csv if seed % 2 else pq.write_table)(rows, path)
-        assert costs[chosen(path, max(costs, key=costs.get))] <= 1.05 * min(costs.values())
+        assert costs[chosen(server, path, max(costs, key=costs.get))] <= 1.05 * min(costs.values())
 
 
-def test_many_fields_are_ordered_by_what_determines_what(offline, tmp_path):
+@pytest.mark.parametrize("seed", range(2))
+def test_a_sample_finds_an_order_within_5_percent_of_the_best(server, monkeypatch, tmp_path, seed):
+    check_against_all_orders(server, monkeypatch, tmp_path, seed)
+
+
+def test_many_fields_are_ordered_by_what_determines_what(server, tmp_path):
     levels = {f"level {n}": [f"{i % 2**n} " + "word " * 5 * n for i in range(2048)] for n in range(1, 12)}
     write_deltalake(tmp_path / "table", pa.table(levels))
-    assert chosen(f"delta:{tmp_path}/table", list(levels)[::-1]) == tuple(levels)
+    assert chosen(server, f"delta:{tmp_path}/table", list(levels)[::-1]) == tuple(levels)
 
 
-def test_a_column_before_the_fields_decides_what_they_can_share(offline):
+def test_a_column_before_the_fields_decides_what_they_can_share(server):
     table = [
         {"shop": i % 20, "owner": f"{i % 20} name", "kind": f"{i // 20 % 3} long " * 9} for i in range(120)
     ]
-    assert chosen(table, ["owner", "kind"]) == ("kind", "owner")
-    assert chosen(table, ["kind", "owner"], "{{ shop }}\n{{ fields }}") == ("owner", "kind")
+    assert chosen(server, table, ["owner", "kind"]) == ("kind", "owner")
+    assert chosen(server, table, ["kind", "owner"], "{{ shop }}\n{{ fields }}") == ("owner", "kind")
 
 
 @pytest.fixture

@@ -11,10 +11,12 @@ from apache_beam.testing.util import assert_that, equal_to
 import beam_llm
 from beam_llm import ConfigurationError, JobError
 from beam_llm.cli.main import main
+from beam_llm.job import commit
 from beam_llm.job.spec import JobSpec
 from tests.models.folders import write_model
-from tests.support.jobs import flags, read_jsonl, run_job, write_jsonl
+from tests.support.jobs import flags, read_delta, read_jsonl, run_job, write_jsonl
 from tests.support.stand_in import MODEL, answer_to
+from tests.support.streams import run_stream
 
 ROWS = [{"text": f"document {index}", "note": f"note {index}"} for index in range(6)]
 TOPIC = {"prompt_template": "{{ text }} Topic?"}
@@ -149,6 +151,28 @@ def test_printed_options_show_a_function_by_its_name():
     job = {"input_source": "in.csv", "output_table": "out.csv", "model_name": MODEL}
     shown = JobSpec.parse(**job, prompts={"a": {"output_formatter": answer_to}}).printable()
     assert json.dumps(shown["prompts"]) == '{"a": {"output_formatter": "<answer_to>"}}'
+
+
+def test_a_stream_answers_every_prompt_and_shows_fields_as_given(server, tmp_path):
+    prompts = {"shown": {"prompt_template": "{{ fields }}"}, "chat": {"messages_column": "turns"}}
+    messages = [{"a": 1, "b": "x", "turns": [{"role": "user", "content": "Hi"}]}, {"a": 2}]
+    job = {"model_name": MODEL, "endpoint": server.url, "output_table": f"delta:{tmp_path}/out"}
+    run_stream(messages, **job, prompts=prompts, field_columns="b,a")
+    assert {row["shown"]: row["chat"] for row in read_delta(tmp_path / "out")} == {
+        answer_to("b: x\na: 1"): answer_to("Hi"),
+        answer_to("b:\na: 2"): None,
+    }
+
+
+def test_an_unseen_commit_is_repeated_if_a_prompts_formatter_has_changed(run, monkeypatch):
+    def answers(formatter):
+        return {row["a"] for row in run(prompts={"a": {**TOPIC, "output_formatter": formatter}})[1]}
+
+    write_report = commit.write_report
+    with monkeypatch.context() as patch, pytest.raises(JobError, match="were committed"):
+        patch.setattr(commit, "write_report", lambda c, s, d: 1 / 0 if s == "DONE" else write_report(c, s, d))
+        answers(lambda row, response: "old")
+    assert answers(lambda row, response: "new") == {"new"}
 
 
 def test_generate_answers_every_prompt(server):
