@@ -40,7 +40,7 @@ def share_windows(seat: int, others: Mapping[int, Claim], limits: Sequence[int],
     """The places that `seat` may fill on each replica. One whose limit is 0 is down.
 
     A process keeps to one replica, so that its prefixes are computed once. It also feeds those that
-    no other process has requests for.
+    no other process has requests for, once they run short.
     """
     waiting = sorted([seat, *(other for other, claim in others.items() if claim.is_waiting)])
     up = [replica for replica, limit in enumerate(limits) if limit]
@@ -50,7 +50,8 @@ def share_windows(seat: int, others: Mapping[int, Claim], limits: Sequence[int],
         feeders = homes.count(place)
         if seat % len(up) == place if feeders else waiting[place % len(waiting)] == seat:
             free = window - sum(claim.held[replica] for claim in others.values())
-            shares[replica] = max(0, min(math.ceil(window / max(feeders, 1)), free))
+            if feeders or free > window / 2:
+                shares[replica] = max(0, min(math.ceil(window / max(feeders, 1)), free))
     return shares
 
 
