@@ -3,8 +3,9 @@
 import asyncio
 import math
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+import psutil
 import ray
 from ray.data.llm import build_processor, vLLMEngineProcessorConfig
 from ray.llm._internal.batch.stages.vllm_engine_stage import vLLMEngineStageUDF
@@ -47,7 +48,7 @@ def start(flags, warm_up_path):
 
     def answer(arm, input_path, output_path):
         started = time.monotonic()
-        with ray.init(include_dashboard=False):
+        with _cluster():
             processor = _processor(model, engine_kwargs, warm_up_path)
             blocks = math.ceil(sum(1 for _ in read_rows(input_path)) / BATCH_SIZE)
             table = processor(ray.data.read_json(input_path, lines=True, override_num_blocks=blocks))
@@ -58,6 +59,20 @@ def start(flags, warm_up_path):
         return Figures(float(seconds), int(max(row["computed"] for row in rows)), int(rows[0]["block_size"]))
 
     yield answer
+
+
+@contextmanager
+def _cluster():
+    """`ray.shutdown` can leave the engine's actor running, where it would slow the next arm."""
+    ray.init(include_dashboard=False)
+    try:
+        yield
+    finally:
+        started = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
 
 
 def _processor(model, engine_kwargs, warm_up_path):
