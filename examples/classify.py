@@ -1,6 +1,5 @@
-"""Classification with confidence: a CSV of tickets in, a label and its probability out."""
+"""Classification with confidence: a CSV of tickets in, a label and each label's probability out."""
 
-import math
 from pathlib import Path
 
 import beam_llm
@@ -10,12 +9,6 @@ TEMPLATE = """Which team should handle this support ticket? The teams are {{ out
 Ticket: {{ text }}"""
 
 
-@beam_llm.output_formatter(schema="struct<label:string,confidence:double>")
-def with_confidence(row, response):
-    probability = math.exp(sum(token.logprob for token in response.logprobs))
-    return {"label": response.parsed, "confidence": probability}
-
-
 def main(output="out/teams.jsonl", **options):
     run = beam_llm.run_inference(
         Path(__file__).parent / "data/tickets.csv",
@@ -23,8 +16,7 @@ def main(output="out/teams.jsonl", **options):
         output,
         prompt_template=TEMPLATE,
         output_choices=["billing", "shipping", "account"],
-        output_formatter=with_confidence,
-        logprobs=0,
+        choice_probabilities=True,
         pk_column="id",
         **options,
     )

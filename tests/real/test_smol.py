@@ -203,10 +203,54 @@ def example(name):
 def test_the_classification_example(smol, tmp_path):
     example("classify")(tmp_path / "out.jsonl", endpoint=smol.url)
 
-    answers = [row["model_output"] for row in read_jsonl(tmp_path / "out.jsonl")]
-    assert {answer["label"] for answer in answers} <= {"billing", "shipping", "account"}
-    assert len({answer["confidence"] for answer in answers}) == 6
-    assert all(0 < answer["confidence"] <= 1 for answer in answers)
+    rows = read_jsonl(tmp_path / "out.jsonl")
+    assert len({str(row["model_output_probabilities"]) for row in rows}) == 6
+    for row in rows:
+        found = {each["choice"]: each["probability"] for each in row["model_output_probabilities"]}
+        assert list(found) == ["billing", "shipping", "account"]
+        assert sum(found.values()) == pytest.approx(1)
+        assert (row["model_output"], row["model_output_completion_tokens"]) == (max(found, key=found.get), 1)
+
+
+def test_choice_probabilities_give_the_labels_of_constrained_decoding(smol, tmp_path):
+    verdicts = [
+        "was wonderful",
+        "is terrible",
+        "was fine, in the end",
+        "fell short",
+        "won me over",
+        "was dull",
+    ]
+    source = write_jsonl(tmp_path / "in.jsonl", [{"verdict": verdict} for verdict in verdicts])
+    options = {
+        "prompt_template": "Classify the review as Positive, Negative or Neutral.\n"
+        "Review: The lamp {{ verdict }}.\nSentiment:",
+        "output_choices": ["Positive", "Negative", "Neutral"],
+    }
+
+    def labels(name, **more):
+        run_job(source, tmp_path / name, SMOL, endpoint=smol.url, **options, **more)
+        return {row["verdict"]: row["model_output"] for row in read_jsonl(tmp_path / name)}
+
+    constrained = labels("constrained.jsonl")
+    assert len(set(constrained.values())) > 1
+    assert labels("one_token.jsonl", choice_probabilities=True) == constrained
+
+
+def test_choice_probabilities_of_a_completion_count_tokens_after_a_space(smol, tmp_path):
+    capitals = {"The capital of France is": "Paris", "The capital of Norway is": "Oslo"}
+    options = {
+        "api": "completions",
+        "output_choices": ["Paris", "Tokyo", "Oslo"],
+        "choice_probabilities": True,
+    }
+    source = write_jsonl(tmp_path / "in.jsonl", capitals)
+    run_job(source, tmp_path / "out.jsonl", SMOL, endpoint=smol.url, **options)
+
+    for row in read_jsonl(tmp_path / "out.jsonl"):
+        assert row["model_output"] == capitals.pop(row["prompt"])
+        assert max(each["probability"] for each in row["model_output_probabilities"]) > 0.9
+    assert not capitals
 
 
 def test_the_extraction_example(smol, tmp_path):

@@ -10,6 +10,7 @@ from contextlib import suppress
 import pyarrow.parquet as pq
 import pytest
 
+from beam_llm import ConfigurationError
 from tests.slow import llama
 from tests.support.engines import wait_until
 from tests.support.jobs import codes, run_job, write_jsonl
@@ -90,3 +91,9 @@ def test_a_pattern(run, api, pattern):
 def test_a_tuple(run):
     for row in run(output_schema=tuple[bool, bool]):
         assert list(map(type, row["model_output"])) == [bool, bool]
+
+
+@both_apis
+def test_choice_probabilities_are_refused(run, api):
+    with pytest.raises(ConfigurationError, match="cannot give choice_probabilities"):
+        run(api=api, output_choices=["yes", "no"], choice_probabilities=True)
