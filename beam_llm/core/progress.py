@@ -94,10 +94,12 @@ def monitor_for(folder: str | None) -> Monitor:
         return _monitors[folder]
 
 
-def count(counts: Mapping[str, int]) -> None:
-    """Adds to Beam's counters. Only the thread that runs a step can do that."""
+def count(counts: Mapping[str, int], monitor: Monitor | None = None) -> None:
+    """Adds to Beam's counters, which only the thread that runs a step can do, and to any live progress."""
     from apache_beam.metrics import Metrics
 
+    if monitor:
+        monitor.add(counts)
     for name, number in counts.items():
         if number:
             Metrics.counter(METRICS_NAMESPACE, name).inc(number)

@@ -1,7 +1,6 @@
 """The step that sends ranges."""
 
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import Any
@@ -66,16 +65,10 @@ class Send(beam.DoFn):
     def _emit(self, blocks: Iterable[Answered]) -> Iterator[Any]:
         try:
             for answered in blocks:
-                count_metrics(answered)
                 yield GlobalWindows.windowed_value(answered)
         except BaseException:  # Also if a later step fails, which closes this generator.
             self._sender.close()
             raise
-
-
-def count_metrics(answered: Answered) -> None:
-    errors = Counter(f"errors_{error.code}" for error in answered.rows.errors if error)
-    progress.count({"rows": len(answered.rows), **answered.counts, **errors})
 
 
 def close_with_pipeline(pipeline: beam.Pipeline, spec: EngineSpec) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from beam_llm.batching.tail import likely_steps, longest_first
+from beam_llm.core import progress
 from beam_llm.core.block import Block
 from beam_llm.core.progress import Monitor
 from beam_llm.core.response import sum_tokens
@@ -36,7 +37,7 @@ class Chunk(NamedTuple):
 class Answered:
     rows: Block
     counts: Counter[str]
-    """Of this run's requests and their tokens, and of the rows that needed none."""
+    """Of the rows, this run's requests and their tokens. Beam's counters and the report both have these."""
     notes: tuple[str, ...]
     """The engine's choices that can change answers."""
 
@@ -159,8 +160,9 @@ class Sender:
 
     def _answer(self, block: PendingBlock) -> Answered:
         replies = [[cast(Reply, slot.reply) for slot in slots] for slots in block.slots]
-        counts = Counter({**block.counts, "requests": len(block.paid), **_count_tokens(block.paid)})
         rows = self._workload.add_answers(block.rows, block.occurrences, replies)
+        counts = Counter(block.counts, rows=len(rows), requests=len(block.paid), **_count_tokens(block.paid))
+        progress.count(counts + Counter(f"errors_{error.code}" for error in rows.errors if error))
         return Answered(rows, counts, self._engine.notes)
 
 

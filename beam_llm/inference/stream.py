@@ -19,7 +19,6 @@ from beam_llm.core.block import Block, Place
 from beam_llm.core.errors import RowError
 from beam_llm.core.progress import Monitor
 from beam_llm.core.row import Row
-from beam_llm.inference.send import count_metrics
 from beam_llm.inference.sender import Chunk, Sender
 from beam_llm.inference.workload import EncodedBlock, Workload
 
@@ -105,5 +104,4 @@ def _send(batch: Any, workload: Workload) -> Iterator[Any]:
     with contextlib.closing(Sender(workload, None, Monitor())) as sender:
         answers = [*sender.send([Chunk([EncodedBlock.concat(blocks)], 0)]), *sender.drain()]
     for answered in answers:
-        count_metrics(answered)
         yield from in_their_places(answered)

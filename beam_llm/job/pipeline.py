@@ -71,8 +71,7 @@ class _Encode(beam.DoFn):
 
     def process(self, block: Any) -> Iterator[Any]:
         self._monitor.raise_if_cancelled()
-        self._monitor.add(counts := {"rows_read": len(block)})
-        progress.count(counts)
+        progress.count({"rows_read": len(block)}, self._monitor)
         block, workload = self._validator.validate_input(block), self._validator.workload
         self._tally.add_input(block, workload)
         if block:  # One with no rows only tells what its reader skipped.

@@ -64,7 +64,7 @@ class Tally:
 
     def add_output(self, answered: Answered, answer_columns: Sequence[str]) -> None:
         rows = answered.rows
-        self.counts.update(answered.counts, rows=len(rows))
+        self.counts.update(answered.counts)
         self.ids_answered += RowSum.of(rows.ids)
         self.notes.update(answered.notes)
         for error in filter(None, rows.errors):
