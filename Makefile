@@ -61,13 +61,15 @@ lock:
 	UV=$(BIN)/uv docker/lock.sh $(ARGS)
 
 # For its options: make bench ARGS=--help
-bench: engine
+bench: model
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Ray Data and Daft, which the benchmark includes if they are here.
-peers: install
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-peers
+# Ray Data and Daft, layered over the engine's packages. The benchmark's peers run here.
+peers: engine
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-peers
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .venv-peers -r benchmarks/peers.txt
+	$(BIN)/python -c 'from beam_llm.engine.locate import private_venv as v; print(*v().glob("lib/*/site-packages"))' \
+	  > "$$(echo .venv-peers/lib/*/site-packages)/engine.pth"
 
 install: .venv/installed
 

@@ -31,6 +31,7 @@ _SHARED_MEMORY_MIB = 240
 # An API server is one Python process, which tokenizes and handles every token of its requests.
 _SEQS_PER_API_SERVER = 256
 _CPUS_PER_API_SERVER = 4
+_CPU_MAX_NUM_SEQS = 128  # vLLM's default.
 
 
 @dataclass(frozen=True)
@@ -158,8 +159,8 @@ def _cpu_environment() -> dict[str, str]:
 
 
 def _running_requests(gpus: Sequence[Gpu], flags: Mapping[str, Any]) -> int:
-    """How many a replica works on at once. A CPU takes 128, but its small cache holds fewer."""
-    default = default_max_num_seqs(gpus[0]) if gpus else 32
+    """How many a replica works on at once."""
+    default = default_max_num_seqs(gpus[0]) if gpus else _CPU_MAX_NUM_SEQS
     default *= 2 if flags.get("performance-mode") == "throughput" else 1
     return int(flags.get("max-num-seqs", default)) * _parallel_size(flags, "data")
 

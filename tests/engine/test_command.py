@@ -47,7 +47,7 @@ def test_a_cpu_and_a_gpu_each_get_their_own_settings():
 @pytest.mark.parametrize(
     ("gpus", "cpus", "flags", "window", "api_servers"),
     [
-        ([], 64, {}, 64, None),
+        ([], 64, {}, 256, None),
         ([L4], 16, {}, 512, None),
         ([A100] * 8, 96, {}, 512, None),
         ([H100] * 8, 208, {}, 2048, "4"),
