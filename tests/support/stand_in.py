@@ -9,6 +9,7 @@ import asyncio
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -39,6 +40,25 @@ def prompt_text(body):
 
 def answer_to(text):
     return f"answer to {text[-40:]}"
+
+
+def tokenize(text):
+    """A token is up to four letters, perhaps after a space, or else one character. Its id is its bytes."""
+    return [int.from_bytes(token.encode()) for token in re.findall(r"(?s) ?[A-Za-z]{1,4}|.", text)]
+
+
+def token_logprobs(body):
+    """For `logprob_token_ids`. A token is likely in proportion to how often the prompt has it."""
+    counts = Counter(tokenize(prompt_text(body)))
+    top = {
+        f"token_id:{token}": math.log(counts[token] / counts.total()) if counts[token] else -50.0
+        for token in body["logprob_token_ids"]
+    }
+    best = max(top, key=top.get)
+    if "messages" not in body:
+        return {"tokens": [best], "token_logprobs": [top[best]], "top_logprobs": [top], "text_offset": [0]}
+    entries = {token: {"token": token, "logprob": top[token], "bytes": list(token.encode())} for token in top}
+    return {"content": [{**entries[best], "top_logprobs": list(entries.values())}]}
 
 
 def error(status, message, kind="BadRequestError", param=None, headers=None):
@@ -82,6 +102,7 @@ class StandIn:
         app = web.Application(client_max_size=2**28)
         app.router.add_post("/v1/completions", self._generate)
         app.router.add_post("/v1/chat/completions", self._generate)
+        app.router.add_post("/tokenize", self._tokenize)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
@@ -132,6 +153,12 @@ class StandIn:
         refusal = error(503, "Loading") if self.is_loading else self._unauthorized(request)
         return web.json_response({"object": "list", "data": [model]}) if refusal is None else refusal
 
+    async def _tokenize(self, request):
+        tokens = tokenize((await request.json())["prompt"])
+        return web.json_response(
+            {"count": len(tokens), "max_model_len": self.max_model_len, "tokens": tokens}
+        )
+
     async def _generate(self, request):
         body = await request.json()
         if self._record:
@@ -162,6 +189,8 @@ class StandIn:
             return error(404, f"The model `{body['model']}` does not exist.", "NotFoundError", "model")
         if not text:
             return error(400, "The decoder prompt cannot be empty")
+        if len(body.get("logprob_token_ids", ())) > 128:
+            return error(400, "Requested logprob_token_ids is over the maximum of 128")
         if len(text) // 4 >= self.max_model_len:
             message = f"This model's maximum context length is {self.max_model_len} tokens."
             return error(400, message, param="input_tokens")
@@ -197,7 +226,7 @@ class StandIn:
         limit = min(body.get("max_tokens", 16), self.max_model_len - len(text) // 4)
         message = {"role": "assistant", "content": answer_to(text), **given}
         reason = message.pop("finish_reason", "length" if length > limit else "stop")
-        logprobs = message.pop("logprobs", None)
+        logprobs = message.pop("logprobs", token_logprobs(body) if "logprob_token_ids" in body else None)
         answer = {"message": message} if "messages" in body else {"text": message["content"]}
         choices = [
             {"index": i, **answer, "logprobs": logprobs, "finish_reason": reason}
