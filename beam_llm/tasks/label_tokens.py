@@ -132,11 +132,12 @@ def _first_tokens(engine: Engine, texts: Iterable[str]) -> dict[str, int]:
         engine.submit(calls, replies.__setitem__).result()
     except ConfigurationError as error:
         raise _needs_vllm(f"cannot tokenize ({error})") from None
-    tokens = []
+    tokens: list[list[int]] = []
     for _, reply in sorted(replies.items()):
-        tokens.append(ids := (reply.body or {}).get("tokens"))
+        ids = (reply.body or {}).get("tokens")
         if not (ids and isinstance(ids, list) and all(type(each) is int for each in ids)):
             raise _needs_vllm(f"cannot tokenize ({reply.error or str(reply.body)[:200]})")
+        tokens.append(ids)
     size = len(line_break := tokens[0])
     pairs = zip(texts, tokens, strict=True)
     return {text: ids[size] for text, ids in pairs if ids[:size] == line_break and ids[size:]}
