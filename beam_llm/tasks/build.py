@@ -31,7 +31,18 @@ def _for_prompts(spec: GenerateSpec, typed: bool) -> list[GenerateTask]:
             if (spec.prompts or {})[name].get("field_columns") and not task.prompter.field_columns:
                 raise ConfigurationError(_FIELDS_UNUSED)
             _check_same_engine(task, tasks[0])
+    _check_logprobs(tasks)
     return tasks
+
+
+def _check_logprobs(tasks: list[GenerateTask]) -> None:
+    """In a step that has a label request, vLLM 0.32 gives every request only the label tokens' values."""
+    label = next((task.output.name for task in tasks if isinstance(task, LabelTask)), None)
+    if label and (other := next((task.output.name for task in tasks if task.output.has_logprobs), None)):
+        raise ConfigurationError(
+            f'vLLM would give prompt "{other}" wrong logprobs beside the choice_probabilities of prompt '
+            f'"{label}". Run them as two jobs.'
+        )
 
 
 def _check_same_engine(task: GenerateTask, first: GenerateTask) -> None:

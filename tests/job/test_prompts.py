@@ -20,6 +20,7 @@ from tests.support.streams import run_stream
 
 ROWS = [{"text": f"document {index}", "note": f"note {index}"} for index in range(6)]
 TOPIC = {"prompt_template": "{{ text }} Topic?"}
+LABELS = {"output_choices": ["yes", "no"], "choice_probabilities": True}
 TONE = {"prompt_template": "{{ text }} Tone?", "temperature": 0.5}
 NOTE = {"prompt_column": "note"}
 
@@ -123,6 +124,10 @@ def test_a_default_is_judged_beside_each_prompts_options():
         ({"prompts": {"a": TOPIC}, "output_column": "b"}, "output_column would do nothing with prompts"),
         ({"prompts": '{"a": {}, "a": {}}'}, '"a" is given twice'),
         ({"prompts": {"a": "{{ text }}"}}, '"a" must be a column\'s name with a mapping'),
+        (
+            {"prompts": {"a": {**TOPIC, "logprobs": 2}, "b": {**TOPIC, **LABELS}}},
+            'prompt "a" wrong logprobs beside the choice_probabilities of prompt "b"',
+        ),
         ({"prompts": {}}, "prompts: expected each output column"),
     ],
 )
