@@ -289,3 +289,21 @@ def test_a_stream_runs_into_bigquery(smol, bigquery):
     rows = {row["model_output_row_id"]: row for row in bigquery.rows("out")}
     assert codes(rows.values(), "model_output_row_id") == {"0": None, "1": "invalid_input"}
     assert "Paris" in rows["0"]["model_output"]
+
+
+def test_several_prompts_compute_their_document_once(smol, tmp_path):
+    table = [{"text": f"Parcel {n} left Lyon on Monday and reached Oslo on Friday. " * 12} for n in (71, 82)]
+    prompts = {
+        "summary": {"prompt_template": "{{ text }}\n\nSummarize that."},
+        "city": {"prompt_template": "{{ text }}\n\nWhere did it go?", "output_choices": ["Oslo", "Rome"]},
+        "day": {"prompt_template": "{{ text }}\n\nWhen did it leave?"},
+    }
+    run_job(table, tmp_path / "out.jsonl", **smol.options, prompts=prompts, max_new_tokens=6)
+
+    rows = read_jsonl(tmp_path / "out.jsonl")
+    assert len(rows) == 2
+    for row in rows:
+        assert row["summary"] and row["day"] and row["city"] in ("Oslo", "Rome")
+        first, *others = sorted(row[f"{n}_prompt_tokens"] - row[f"{n}_cached_tokens"] for n in prompts)[::-1]
+        assert first > 150
+        assert max(others) < 50
