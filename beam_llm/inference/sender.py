@@ -161,7 +161,8 @@ class Sender:
     def _answer(self, block: PendingBlock) -> Answered:
         replies = [[cast(Reply, slot.reply) for slot in slots] for slots in block.slots]
         rows = self._workload.add_answers(block.rows, block.occurrences, replies)
-        counts = Counter(block.counts, rows=len(rows), requests=len(block.paid), **_count_tokens(block.paid))
+        counts = Counter({**block.counts, "rows": len(rows), "requests": len(block.paid)})
+        counts.update(_count_tokens(block.paid))
         progress.count(counts + Counter(f"errors_{error.code}" for error in rows.errors if error))
         return Answered(rows, counts, self._engine.notes)
 
