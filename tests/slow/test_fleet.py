@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -37,7 +38,7 @@ def label(row, response) -> str:
 
 
 @pytest.fixture
-def launch(tmp_path, gcs, vllm, smol_folder):  # noqa: F811
+def launch(tmp_path, gcs, vllm, smol_folder, monkeypatch):  # noqa: F811
     """Starts the command from a folder with the user's code, which no worker has on its path."""
     for file in write_small_model(tmp_path / "model", smol_folder).iterdir():
         storage.write(f"{gcs}/model/{file.name}", file.read_bytes())
@@ -51,6 +52,8 @@ def launch(tmp_path, gcs, vllm, smol_folder):  # noqa: F811
     (project / "shouting.py").write_text("def shout(text):\n    return text.upper()\n")
     (worker := tmp_path / "worker").write_text(WORKER.format(fleet=tmp_path, python=sys.executable))
     worker.chmod(0o755)
+    monkeypatch.setenv("FLEET_WORKER", str(worker))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     options = {
         "input": f"{gcs}/in",
         "model": f"{gcs}/model",
@@ -61,10 +64,7 @@ def launch(tmp_path, gcs, vllm, smol_folder):  # noqa: F811
         **ENGINE_OPTIONS,
         "report": f"{gcs}/report.json",
         "temp_location": f"{gcs}/temp",
-        "runner": "PortableRunner",
-        "job_endpoint": "embed",
-        "environment_type": "beam:env:harness_subprocess_python:v1",
-        "environment_config": worker,
+        "runner": "tests.support.fleet.FleetRunner",
         "direct_num_workers": 2,
     }
     started = []
