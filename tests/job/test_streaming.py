@@ -134,7 +134,7 @@ def test_a_template_reaches_into_undeclared_columns_and_one_message_cannot_stall
     good, bad = delta_rows(tmp_path)
     assert (good["ticket"], good["n"]) == ('{"update":"shipped"}', "3")
     assert good["model_output"] == answer_to("shipped 3")
-    assert "is not allowed to do this" in bad["model_output_error"]
+    assert 'there is no field "update"' in bad["model_output_error"]
 
 
 def test_messages_with_one_prefix_reach_the_server_together(tmp_path, server, model):
