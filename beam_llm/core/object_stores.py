@@ -79,6 +79,8 @@ class CloudStorage(ObjectStore):
 
     def __init__(self) -> None:
         self._io = gcsio.GcsIO(pipeline_options=file_system_options())
+        # Otherwise each new client sends one more request, for the bucket's details, to label its traces.
+        self._io.client._bucket_metadata_cache = None
 
     def stat(self, path: str) -> File | None:
         try:
