@@ -53,7 +53,8 @@ def stitch(counted: Iterable[Chunk]) -> Iterator[Span]:
     line, first = 1, syntax.first_line
     for chunk in chunks:
         last = line + chunk.lines
-        if first <= last:
+        # A file that ends in its header gets a span too, which counts the rows above that.
+        if first <= last or (chunk is chunks[-1] and first == syntax.first_line):
             yield Span(chunk.layout, chunk.offset, line, first, last)
             if isinstance(syntax, Csv):
                 # Only a row over the size limit, or a title longer than a chunk, was not foreseen.
