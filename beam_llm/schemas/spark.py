@@ -47,7 +47,10 @@ def from_ddl(text: str) -> pa.DataType:
     reader = _Reader(text)
     first, second = reader.peek(), reader.peek(1)
     is_type = second in ("", "<", "(") or (first == "interval" and second in ("year", "month", *_CLOCK_UNITS))
-    arrow_type = reader.type("") if is_type or second == "collate" else reader.fields("")
+    try:
+        arrow_type = reader.type("") if is_type or second == "collate" else reader.fields("")
+    except RecursionError:
+        raise refusal("", "is nested too deeply. Flatten it.") from None
     if reader.peek():
         raise reader.unexpected("a comma or the end")
     return arrow_type
