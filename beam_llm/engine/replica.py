@@ -160,10 +160,11 @@ class Replica:
             # Those sent after it may have overtaken it on the way.
             served, ahead = self._answered - answered, max(ahead, self._sending - 1)
             failures.timeouts += 1
-            # The server kept answering, but hardly got through the requests ahead: this one was in its queue.
-            if 0 < served < 2 * ahead and failures.timeouts <= _MAX_RESENDS_AFTER_TIMEOUT:
-                raise Requeue("has a queue", window=max(served // 2, 1)) from None
-            if await self._is_serving(call, address):
+            # The server hardly got through the requests ahead, so this one may have been in its queue.
+            was_queued = served < 2 * ahead and failures.timeouts <= _MAX_RESENDS_AFTER_TIMEOUT
+            if (was_queued and served) or await self._is_serving(call, address):
+                if was_queued:
+                    raise Requeue("has a queue", window=max((served or ahead) // 2, 1)) from None
                 return Reply(error=RowError("timeout", "no answer in time. Raise request_timeout_secs."))
             if not self._servers.managed:
                 raise self._gave_up(address, "a request timed out") from None

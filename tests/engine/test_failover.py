@@ -9,19 +9,7 @@ from beam_llm import EngineError
 from beam_llm.engine import pool
 from tests.engine.sending import engine, numbered, outcomes
 from tests.support.engines import wait_until
-from tests.support.stand_in import StandIn, error
-
-
-class Queueing(StandIn):
-    """Works on two requests at a time, in the order that they came."""
-
-    def __init__(self):
-        super().__init__()
-        self._places = asyncio.Semaphore(2)
-
-    async def _fault(self, body, request):
-        async with self._places:
-            await asyncio.sleep(0.02)
+from tests.support.stand_in import Queueing, StandIn, error
 
 
 def test_waiting_in_a_healthy_servers_queue_is_no_timeout():
@@ -38,6 +26,16 @@ def test_nor_is_it_for_a_request_that_later_ones_overtook():
 
     with Overtaken() as server:
         assert outcomes(engine(endpoint=server.url, request_timeout_secs=1), numbered(150)) == ["ok"] * 150
+
+
+def test_nor_is_a_pause_in_which_the_server_answers_nobody():
+    class Paused(StandIn):
+        async def _fault(self, body, request):
+            if self.prompts.count(body["prompt"]) == 1 and body["prompt"] in numbered(20):
+                await asyncio.sleep(3600)
+
+    with Paused() as server:
+        assert outcomes(engine(endpoint=server.url, request_timeout_secs=1), numbered(20)) == ["ok"] * 20
 
 
 def test_an_endpoint_that_dies_half_way_costs_no_row(server, caplog):

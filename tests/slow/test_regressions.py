@@ -1,6 +1,5 @@
 """Those of tests/regressions that kill a command or must wait. They too import public names only."""
 
-import asyncio
 import time
 
 import pytest
@@ -8,7 +7,7 @@ import pytest
 from beam_llm import run_inference
 from tests.support.engines import wait_until
 from tests.support.jobs import codes, read_jsonl, run_job, start_command, write_jsonl
-from tests.support.stand_in import MODEL, StandIn
+from tests.support.stand_in import MODEL, Queueing
 
 # A formatter runs in the job's own process, so it can set up a fault there.
 KILLS = """
@@ -34,18 +33,6 @@ def answer(row, response):
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
     return response.text
 """
-
-
-class Queueing(StandIn):
-    """Works on two requests at a time, in the order that they came."""
-
-    def __init__(self):
-        super().__init__()
-        self._places = asyncio.Semaphore(2)
-
-    async def _fault(self, body, request):
-        async with self._places:
-            await asyncio.sleep(0.02)
 
 
 def numbered(count):

@@ -274,6 +274,18 @@ class StandIn:
         }
 
 
+class Queueing(StandIn):
+    """Works on two requests at a time, in the order that they came."""
+
+    def __init__(self):
+        super().__init__()
+        self._places = asyncio.Semaphore(2)
+
+    async def _fault(self, body, request):
+        async with self._places:
+            await asyncio.sleep(0.02)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="vllm")
     parser.add_argument("--port", type=int)
