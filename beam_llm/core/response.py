@@ -159,8 +159,8 @@ def first_choice(reply: dict[str, Any]) -> Choice:
 
 
 def token_counts(reply: dict[str, Any]) -> tuple[int | None, int | None, int | None]:
-    """The reply's `TOKEN_COUNTS`."""
-    usage = reply.get("usage") or {}
+    """The reply's `TOKEN_COUNTS`. Of texts that were sent as one list, the first has those of all."""
+    usage = reply.get("usage") or reply.get("list_usage") or {}
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
     return usage.get("prompt_tokens"), cached, usage.get("completion_tokens")
 

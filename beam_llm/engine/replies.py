@@ -1,4 +1,4 @@
-"""Checks the type of every field that `Response` reads. Each may be null or missing.
+"""Checks the type of every field that is read from a reply. Those of `Response` may be null or missing.
 
 This runs for every reply, so it is written out: a schema validator would take several times as long.
 """
@@ -32,6 +32,26 @@ def malformed_field(body: dict[str, Any]) -> str | None:
                 return name
         if (logprobs := choice.get("logprobs")) and not _is_logprobs(logprobs):
             return "logprobs field"
+    return None
+
+
+def malformed_result(body: dict[str, Any], name: str) -> str | None:
+    """The same for a reply whose `data` has an `embedding`, a `score` or `probs` for each text."""
+    if not _is_usage(body.get("usage")):
+        return "usage"
+    if type(items := body.get("data")) is not list or not items:
+        return "list of results"
+    for item in items:
+        if (
+            type(item) is not dict
+            or type(item.get("index")) is not int
+            or type(item.get("label")) not in _TEXT
+        ):
+            return "result"
+        value = [item.get(name)] if name == "score" else item.get(name)
+        is_base64 = name == "embedding" and type(value) is str
+        if not value or not (is_base64 or _is_list_of(value, {float, int})):
+            return name
     return None
 
 

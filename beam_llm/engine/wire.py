@@ -2,6 +2,7 @@
 
 import asyncio
 import email.utils
+import functools
 import json
 import queue
 import threading
@@ -19,7 +20,7 @@ from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.core.stream import Chunk, Transcript
 from beam_llm.engine import transport
 from beam_llm.engine.api_key import KeyMask
-from beam_llm.engine.replies import malformed_field
+from beam_llm.engine.replies import malformed_field, malformed_result
 from beam_llm.engine.spec import no_chat_template
 from beam_llm.engine.transport import Posted, Poster
 
@@ -35,6 +36,15 @@ class Route:
     """The smallest request, without its model. It tells whether a server answers at all."""
     validate: Callable[[dict[str, Any]], None] = lambda body: None
     """Raises `RetryableError` unless a reply is well formed."""
+    texts: tuple[str, ...] = ()
+    """The request's fields that take one text or a list of them."""
+    is_versioned: bool = True
+    """False for vLLM's own APIs, which lie beside `/v1`."""
+    is_optional: bool = False
+    """If so, a server that lacks this API fails only the request."""
+
+    def url(self, base_url: str) -> str:
+        return (base_url if self.is_versioned else base_url.removesuffix("/v1")) + self.path
 
 
 @dataclass(slots=True)
@@ -49,6 +59,8 @@ class Call:
     query: Mapping[str, str] | None = None
     rewrite: "Callable[[dict[str, Any]], Reply] | None" = None
     """Makes the reply from a well-formed body. It runs on the shared loop, so it must not block."""
+    may_join: bool = False
+    """Whether it may go in a list with others, and so get no token counts. It must hold one text or pair."""
 
 
 @dataclass(slots=True)
@@ -82,6 +94,10 @@ class KeyRefusedError(Exception):
         self.status = status
 
 
+class NotFoundError(ConfigurationError):
+    """The server has no such model or API."""
+
+
 async def exchange(poster: Poster, model_name: str, call: Call) -> Reply:
     """Sends `call` once. Neither the reply nor an error holds the request's key.
 
@@ -107,7 +123,12 @@ async def _exchange(poster: Poster, model_name: str, call: Call) -> Reply:
         unreachable = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
         raise RetryableError(f"{type(error).__name__}: {error}", busy=unreachable) from None
     if response.status != 200:
-        return _refusal(response, data, poster, model_name)
+        try:
+            return _refusal(response, data, poster, model_name)
+        except ConfigurationError as error:
+            if not call.route.is_optional:
+                raise
+            return Reply(error=RowError("rejected", str(error)), refused=True)
     try:
         reply = Reply(orjson.loads(data), text=data)
     except orjson.JSONDecodeError:
@@ -133,6 +154,16 @@ def _validate_fields(body: dict[str, Any]) -> None:
             raise RetryableError("the server gave up on the request")
 
 
+def _validate_results(name: str, body: dict[str, Any]) -> None:
+    if field := malformed_result(body, name):
+        raise RetryableError(f"the reply has a malformed {field}: {str(body)[:500]}")
+
+
+def _pooling_route(path: str, result: str, *texts: str, is_versioned: bool = False) -> Route:
+    validate = functools.partial(_validate_results, result)
+    return Route(path, dict.fromkeys(texts, "Hi"), validate, texts, is_versioned)
+
+
 ROUTES = {
     "chat": Route(
         "/chat/completions",
@@ -140,6 +171,9 @@ ROUTES = {
         _validate_choices,
     ),
     "completions": Route("/completions", {"prompt": "Hi", "max_tokens": 1}, _validate_choices),
+    "embed": _pooling_route("/embeddings", "embedding", "input", is_versioned=True),
+    "score": _pooling_route("/score", "score", "queries", "documents"),
+    "classify": _pooling_route("/classify", "probs", "input"),
 }
 
 
@@ -174,9 +208,7 @@ def _refusal(response: Posted, data: bytes, poster: Poster, model_name: str) -> 
     if status in (401, 403):
         raise KeyRefusedError(status)
     if status in (404, 405) or status < 400:
-        raise ConfigurationError(
-            f"{poster.url} answered HTTP {status}: {message} Check model_name and endpoint."
-        )
+        raise NotFoundError(f"{poster.url} answered HTTP {status}: {message} Check model_name and endpoint.")
     # vLLM has no code for these two; only its wording tells them from other refusals.
     if said.startswith("As of transformers") and "must provide a chat template" in said:
         raise no_chat_template(model_name)
