@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
@@ -40,6 +41,8 @@ class Answered:
     """Of the rows, this run's requests and their tokens. Beam's counters and the report both have these."""
     notes: tuple[str, ...]
     """The engine's choices that can change answers."""
+    arrivals: Sequence[float] = ()
+    """When replies arrived, for as many of the rows as were sent."""
 
     @property
     def nbytes(self) -> int:
@@ -68,6 +71,7 @@ class Sender:
         self._writer = open_writer(checkpoint, self._engine) if checkpoint else None
         self._pending: list[_PendingChunk] = []
         self._arrived: deque[PendingRequest] = deque()
+        self._arrivals: deque[float] = deque()
         self._is_checked = False
 
     def send(
@@ -132,6 +136,8 @@ class Sender:
         if writer := self._writer:
             writer.add(number, self._workload.tasks[request.task], request.id, reply)
         self._arrived.append(request)
+        if request.task == 0:
+            self._arrivals.append(time.time())
 
     def _publish_progress(self) -> None:
         arrived = [self._arrived.popleft() for _ in range(len(self._arrived))]
@@ -164,7 +170,8 @@ class Sender:
         counts = Counter({**block.counts, "rows": len(rows), "requests": len(block.paid)})
         counts.update(_count_tokens(block.paid))
         progress.count(counts + Counter(f"errors_{error.code}" for error in rows.errors if error))
-        return Answered(rows, counts, self._engine.notes)
+        arrivals = [self._arrivals.popleft() for _ in range(min(len(rows), len(self._arrivals)))]
+        return Answered(rows, counts, self._engine.notes, arrivals)
 
 
 def _count_tokens(slots: Iterable[Slot]) -> dict[str, int]:

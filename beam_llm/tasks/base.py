@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
@@ -12,6 +12,9 @@ from beam_llm.core.request import Prompt
 from beam_llm.engine.client import Engine
 from beam_llm.engine.spec import EngineSpec
 from beam_llm.engine.wire import Call, Reply, Route
+
+if TYPE_CHECKING:
+    from beam_llm.tasks.truncate import Truncator
 
 
 class EncodedRequest(NamedTuple):
@@ -28,6 +31,8 @@ class EncodedRequest(NamedTuple):
     """False if each of several identical rows needs a reply of its own, as when sampling."""
     context: Any = None
     """What `Task.call` needs besides the body."""
+    is_truncated: bool = False
+    """Whether `truncate_column` was cut to make it."""
 
 
 class Task(abc.ABC):
@@ -38,12 +43,14 @@ class Task(abc.ABC):
         route: The API to ask them by.
         reads_whole_row: Whether `columns` needs input columns that the output does not keep.
         value_type: The type of `Reply.value`, if a checkpoint has to keep that beside the reply.
+        truncator: With `truncate_column`, what cuts it.
     """
 
     engine: EngineSpec
     route: Route
     reads_whole_row: bool = False
     value_type: pa.DataType | None = None
+    truncator: "Truncator | None" = None
 
     @property
     def identity(self) -> str:
