@@ -155,7 +155,12 @@ def _cpu_flags() -> dict[str, Any]:
 
 def _cpu_environment() -> dict[str, str]:
     cache_gib = min(8, max(1, psutil.virtual_memory().available // 2**30 // 8))
-    return {"VLLM_CPU_KVCACHE_SPACE": str(cache_gib)}
+    environment = {"VLLM_CPU_KVCACHE_SPACE": str(cache_gib)}
+    if (os.cpu_count() or 1) <= 2:
+        # The model gets one core either way. A process of its own would make the start slower, and
+        # the scheduler would busy-wait for it on the core that the API server needs.
+        environment |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": "1"}
+    return environment
 
 
 def _running_requests(gpus: Sequence[Gpu], flags: Mapping[str, Any]) -> int:

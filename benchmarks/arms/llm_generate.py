@@ -12,6 +12,8 @@ from benchmarks.peers import Figures, engine_arguments
 
 @contextmanager
 def start(flags, warm_up_path):
+    # For `LLM`, unlike a server, this setting would also stop it from tokenizing while the model runs.
+    os.environ.pop("VLLM_ENABLE_V1_MULTIPROCESSING", None)
     llm = LLM(**engine_arguments(flags))
 
     def answer(arm, input_path, output_path):

@@ -44,6 +44,13 @@ def test_a_cpu_and_a_gpu_each_get_their_own_settings():
     assert "--trust-remote-code" not in line()
 
 
+@pytest.mark.parametrize(("gpus", "cpus", "expected"), [([], 2, "0"), ([], 8, None), ([L4], 2, None)])
+def test_on_two_cores_the_model_runs_in_the_schedulers_process(monkeypatch, gpus, cpus, expected):
+    monkeypatch.setattr("os.cpu_count", lambda: cpus)
+
+    assert command(gpus).environments[0].get("VLLM_ENABLE_V1_MULTIPROCESSING") == expected
+
+
 @pytest.mark.parametrize(
     ("gpus", "cpus", "flags", "window", "api_servers"),
     [
