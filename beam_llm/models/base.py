@@ -61,11 +61,12 @@ class ResolvedModel:
     Attributes:
         name: The name that the user gave.
         identity: Readable text that is the same on every run, and changes when the model does.
-        config: The model's `config.json`.
+        config: The model's `config.json`, or an adapter's `adapter_config.json`.
         chat_template: The model's own, if it has one.
         is_local: Whether its files are on the launching machine only.
         prompt_template: A registry model's stored template, as Jinja2.
         output_schema: The JSON Schema of a registry model's answer, unless that is plain text.
+        is_adapter: Whether it is a LoRA adapter, which needs a base model to run.
     """
 
     name: str
@@ -79,6 +80,7 @@ class ResolvedModel:
     output_schema: dict[str, Any] | None = field(default=None, hash=False)
     # Names under which the cache finds this model again when its store cannot be reached.
     offline_names: tuple[str, ...] = field(default=(), repr=False, compare=False)
+    is_adapter: bool = False
 
     @property
     def has_chat_template(self) -> bool:

@@ -1,4 +1,4 @@
-"""Which of a folder's files vLLM needs, and whether they add up to a model."""
+"""Which of a folder's files vLLM needs, and whether they add up to a model or an adapter."""
 
 import json
 import posixpath
@@ -12,6 +12,8 @@ from beam_llm.models.transfer import read_small
 
 CONFIG = "config.json"
 MODULES = "modules.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
 _TEMPLATES = "additional_chat_templates"
 # In vLLM's order of preference. It loads the first format that it finds, and no other.
 _WEIGHT_INDEXES = {
@@ -64,14 +66,19 @@ def inspect_model(
     folder = _Folder(name, source, {file.name: file for file in listing if is_safe_name(file.name)}, nearby)
     if not folder.files:
         raise ConfigurationError(f'model_name: "{name}" is missing or empty.')
-    if CONFIG not in folder.files:
-        raise ConfigurationError(f'model_name: "{name}" has no {CONFIG}.{_hint_at_config(folder.files)}')
-    config = folder.json(CONFIG)
-    names = {*folder.weights(), *filter(_is_support, folder.files), *folder.module_files()}
+    if is_adapter := folder.is_adapter():
+        config, names = folder.json(ADAPTER_CONFIG), {ADAPTER_CONFIG, folder.adapter_weights()}
+    elif CONFIG in folder.files:
+        config = folder.json(CONFIG)
+        names = {*folder.weights(), *filter(_is_support, folder.files), *folder.module_files()}
+    else:
+        raise ConfigurationError(
+            f'model_name: "{name}" has no {CONFIG} or {ADAPTER_CONFIG}.{_hint_at_config(folder.files)}'
+        )
     files = tuple(folder.files[name] for name in sorted(names))
     if not pinned:
         identity += "@" + digest([(file.name, file.size, file.checksum or file.version) for file in files])
-    return ResolvedModel(name, identity, config, folder.chat_template(), source, files)
+    return ResolvedModel(name, identity, config, folder.chat_template(), source, files, is_adapter=is_adapter)
 
 
 def _has_weights_suffix(name: str) -> bool:
@@ -88,9 +95,9 @@ def _is_support(name: str) -> bool:
 
 def _hint_at_config(names: Iterable[str]) -> str:
     names = sorted(names)
-    if "adapter_config.json" in names:
-        return " It is an adapter: merge it into its base model first."
-    if inner := [name.removesuffix(f"/{CONFIG}") for name in names if name.endswith(f"/{CONFIG}")]:
+    if inner := [
+        posixpath.dirname(name) for name in names if name.endswith((f"/{CONFIG}", f"/{ADAPTER_CONFIG}"))
+    ]:
         return f' Did you mean its folder "{inner[0]}"?'
     return f" If it was being staged, stage it again. (files: {_first_few(names)})"
 
@@ -128,9 +135,20 @@ class _Folder:
         folders = tuple(f"{posixpath.normpath(path)}/" for path in paths if isinstance(path, str))
         return [name for name in self.files if name.startswith(folders) and "/." not in name]
 
+    def is_adapter(self) -> bool:
+        """Trainers may leave the base's config beside an adapter, or an adapter beside a merged model."""
+        is_model = CONFIG in self.files and any(map(_has_weights_suffix, self._top()))
+        return ADAPTER_CONFIG in self.files and not is_model
+
+    def adapter_weights(self) -> str:
+        if not (name := next(filter(self.files.__contains__, ADAPTER_WEIGHTS), None)):
+            raise self._error(f"is an adapter with no {ADAPTER_WEIGHTS[0]} or {ADAPTER_WEIGHTS[1]}")
+        self._refuse_placeholders([name])
+        return name
+
     def weights(self) -> list[str]:
         """The weights in the one format that vLLM will load, with their index if they have one."""
-        top = [name for name in self.files if "/" not in name and not name.startswith(_NOT_FOR_INFERENCE)]
+        top = self._top()
         missing: list[str] = []
         for suffix, index in _WEIGHT_INDEXES.items():
             names = [name for name in top if name.endswith(suffix)]
@@ -160,6 +178,9 @@ class _Folder:
                     return named.get("default")
                 return str(template)
         return None
+
+    def _top(self) -> list[str]:
+        return [name for name in self.files if "/" not in name and not name.startswith(_NOT_FOR_INFERENCE)]
 
     def _shards(self, index: str) -> list[str]:
         weight_map = self.json(index).get("weight_map")

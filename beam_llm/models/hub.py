@@ -23,7 +23,7 @@ from huggingface_hub import (
     hf_hub_url,
     try_to_load_from_cache,
 )
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RevisionNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, HfHubHTTPError, RevisionNotFoundError
 from huggingface_hub.file_download import http_get
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, tqdm
@@ -39,7 +39,7 @@ from beam_llm.models.base import (
     without_secrets,
 )
 from beam_llm.models.cache import find_cached
-from beam_llm.models.contents import CONFIG, MODULES, inspect_model
+from beam_llm.models.contents import ADAPTER_CONFIG, CONFIG, MODULES, inspect_model
 from beam_llm.models.secrets import read_token
 from beam_llm.models.transfer import launch_pauses
 
@@ -88,6 +88,8 @@ class HubCommit(ModelStore):
         url = hf_hub_url(self.repo, CONFIG, revision=self.commit, endpoint=_endpoint())
         try:
             get_hf_file_metadata(url, token=False, library_name="beam-llm")
+        except EntryNotFoundError:  # An adapter has no such file, which the Hub tells only to its readers.
+            return False
         except Exception as error:  # A network error says nothing about access.
             return isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404)
         return False
@@ -179,8 +181,8 @@ def _from_own_cache(repo: str, revision: str, options: ModelOptions) -> Resolved
 
 
 def _from_standard_cache(repo: str, revision: str, options: ModelOptions) -> ResolvedModel | None:
-    config = try_to_load_from_cache(repo, CONFIG, revision=revision)
-    if not isinstance(config, str):
+    found = (try_to_load_from_cache(repo, name, revision=revision) for name in (CONFIG, ADAPTER_CONFIG))
+    if not (config := next((path for path in found if isinstance(path, str)), None)):
         return None
     snapshot = Path(config).parent
     listing = []

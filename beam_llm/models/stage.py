@@ -8,7 +8,7 @@ from beam_llm.core.options import ModelOptions
 from beam_llm.models.base import ModelFile, OnProgress, ResolvedModel
 from beam_llm.models.cache import fetch_model
 from beam_llm.models.checksums import checksum_of
-from beam_llm.models.contents import CONFIG, is_model_file
+from beam_llm.models.contents import ADAPTER_CONFIG, CONFIG, is_model_file
 from beam_llm.models.resolve import resolve_model
 from beam_llm.models.transfer import run_each
 
@@ -21,12 +21,12 @@ def stage_model(
 ) -> ResolvedModel:
     """Copies the files that vLLM needs to a `gs://` folder, by way of this machine's cache.
 
-    `config.json` goes last, once the rest is verified, so a half-staged folder is not a model.
+    The config goes last, once the rest is verified, so a half-staged folder is not a model.
     Staging again sends only what is missing. A folder that holds another model is refused, since
     running jobs may be reading it.
 
     Args:
-        options: The model to copy, of any kind.
+        options: The model or adapter to copy, of any kind.
         destination: The folder to copy it to.
         on_progress: Called with the bytes done and the bytes in all, over the download and the upload.
 
@@ -37,7 +37,7 @@ def stage_model(
 
     bucket = BucketFolder.at(destination)
     model = resolve_model(options)
-    names = {file.name for file in model.files}
+    names, config = {file.name for file in model.files}, ADAPTER_CONFIG if model.is_adapter else CONFIG
     present = {f.name: f.checksum for f in bucket.listing() if f.name in names or is_model_file(f.name)}
     if foreign := sorted(present.keys() - names):
         raise _occupied(destination, foreign[0])
@@ -51,7 +51,7 @@ def stage_model(
     folder = fetch_model(model, options, on_progress=lambda done, _: report(min(done, fetched)))
     checksums = {file.name: checksum_of(folder / file.name, "crc32c") for file in model.files}
     missing = [file for file in model.files if present.get(file.name) != checksums[file.name]]
-    if CONFIG in present and (changed := [file.name for file in missing if file.name in present]):
+    if config in present and (changed := [file.name for file in missing if file.name in present]):
         raise _occupied(destination, changed[0])
 
     sent = {file.name: 0 if file in missing else file.size for file in model.files}
@@ -70,7 +70,7 @@ def stage_model(
 
     workers = min(options.download_workers, _MAX_UPLOADS)
     try:
-        for files in ([f for f in missing if f.name != CONFIG], [f for f in missing if f.name == CONFIG]):
+        for files in ([f for f in missing if f.name != config], [f for f in missing if f.name == config]):
             list(run_each(upload, files, workers, math.inf, report_sent))
             stored = {file.name: file.checksum for file in bucket.listing()}
             if wrong := [file.name for file in files if stored.get(file.name) != checksums[file.name]]:

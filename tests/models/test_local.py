@@ -95,7 +95,7 @@ def test_a_chat_template_is_found_in_either_place(tmp_path, changes, expected):
     [
         ({"config.json": None}, "has no config.json"),
         ({"config.json": None, "step-9/config.json": {}}, 'Did you mean its folder "step-9"'),
-        ({"config.json": None, "adapter_config.json": {}}, "merge it"),
+        ({"config.json": None, "adapter_config.json": {}}, "adapter with no adapter_model"),
         ({"config.json": b"{"}, "config.json that is not JSON"),
         ({"modules.json": {}}, "modules.json that is not a JSON array"),
         ({"config.json": []}, "not a JSON object"),
