@@ -271,6 +271,25 @@ class EngineOptions(ServerOptions, ModelOptions):
         return self
 
 
+class AdapterOptions(Options):
+    title = "Adapters"
+
+    adapters: Annotated[dict[str, Location], Json] | None = option(
+        None, 'LoRA adapters by name, from any place that a model can be: `{"legal": "org/name"}`.'
+    )
+    adapter_column: str | None = option(
+        None, "The column that names each row's adapter. A row with none gets the model itself.", min_length=1
+    )
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> Self:
+        if self.adapters is None:
+            self.refuse("adapter_column", because="without adapters")
+        elif not self.adapters or any(not name or name != name.strip() for name in self.adapters):
+            raise ConfigurationError("adapters: expected one or more names, with no space around any")
+        return self
+
+
 Shards = PositiveInt | Mapping[Any, PositiveInt] | Callable[[Any], int]
 
 

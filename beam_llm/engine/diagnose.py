@@ -41,6 +41,9 @@ CURES = {
     r"are not supported for now|does not recognize this architecture": (
         "This vLLM does not know the model's architecture. Upgrade vLLM, or change model_name."
     ),
+    r"does not support LoRA|Call to add_lora method failed": (
+        "vLLM cannot apply an adapter to this model. Check adapters, and that model_name is their base model."
+    ),
     r"Bfloat16 is only supported": 'This GPU has no bfloat16. Set dtype="float16".',
     r"does not support float16": "This model is unstable in float16. Leave dtype out.",
     r"no kernel image is available": "This vLLM is not built for this GPU. Use a newer GPU.",

@@ -15,6 +15,7 @@ from beam_llm.engine.command import template_flag, user_flags
 from beam_llm.engine.reasoning import could_swallow_answers, family_parser
 from beam_llm.engine.servers import describe_model
 from beam_llm.models import ResolvedModel, resolve_model
+from beam_llm.models.adapters import Adapter
 
 _SHAPES_ANSWERS = {"dtype", "quantization", "kv_cache_dtype", "trust_remote_code"}
 # Of vllm_server_kwargs and env_vars, only what is known to be harmless is left out of fingerprints.
@@ -67,6 +68,7 @@ class EngineSpec:
     """For a model with no chat template, the tokenizer mode in which vLLM encodes its conversations."""
     omits_parser: bool = False
     """Whether the server runs without `thinking_format`'s parser, which could swallow the answers."""
+    adapters: tuple[Adapter, ...] = ()
 
     @classmethod
     def resolve(cls, options: EngineOptions, api: Api, chat_template: str | None = None) -> Self:
@@ -79,6 +81,11 @@ class EngineSpec:
             return cls(options)
         flags = user_flags(options)
         model = resolve_model(options.group(ModelOptions))
+        if model.is_adapter:
+            base = model.config.get("base_model_name_or_path") or "its base model"
+            raise ConfigurationError(
+                f'model_name: "{model.name}" is an adapter. Name it in adapters, and give {base} here.'
+            )
         if api == "chat" and not (model.has_chat_template or chat_template or "chat-template" in flags):
             if (encoder := _chat_encoder(model, flags)) is None:
                 raise no_chat_template(options.model_name)
@@ -142,6 +149,8 @@ class EngineSpec:
             options["reasoning_parser"] = "none"
         elif self.chat_encoder and self.reasoning_parser:
             options["reasoning_parser"] = self.reasoning_parser
+        if self.adapters:
+            options["adapters"] = [adapter.served_name for adapter in self.adapters]
         return _digest([options, self.model and self.model.identity, self.chat_template])
 
     @functools.cached_property

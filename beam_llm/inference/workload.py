@@ -11,10 +11,12 @@ import pyarrow as pa
 
 from beam_llm.batching.config import PrefixBatchingConfig
 from beam_llm.batching.keys import ChatPrefixKeyFn, PromptPrefixKeyFn, stable_digest
+from beam_llm.batching.prompts import HASH_BYTES
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 from beam_llm.core.hashing import content_hash
 from beam_llm.engine.wire import Reply
+from beam_llm.tasks.adapters import AdapterPicker
 from beam_llm.tasks.base import EncodedRequest, Task
 from beam_llm.tasks.spec import GenerateSpec
 from beam_llm.tasks.values import mark_types
@@ -82,6 +84,7 @@ class Workload:
     """Partition columns that no request reads. They reach the output, and stay out of row ids."""
     prompt_names: tuple[str, ...] = ()
     """With the option `prompts`, each task's."""
+    adapters: AdapterPicker | None = None
 
     @classmethod
     def of(cls, spec: GenerateSpec, *, bounded: bool, typed: bool) -> Self:
@@ -98,7 +101,7 @@ class Workload:
         batching, names = _batching(spec, bounded), tuple(spec.prompts or ())
         workload = cls(tasks, batching, packed, spec.prefix_column, keys, kept, bounded, prompt_names=names)
         workload._check_prompt_names()
-        return workload
+        return dataclasses.replace(workload, adapters=AdapterPicker.attach(spec, tasks))
 
     def _check_prompt_names(self) -> None:
         owners: dict[str, str] = {}
@@ -116,6 +119,7 @@ class Workload:
     def with_partitions(self, names: Iterable[str]) -> Self:
         """One that a request reads counts in the row's id: rows with one id must have one request."""
         read = {name for task in self.tasks for name in task.input_columns()}.union(self.pk_columns)
+        read.update(self.adapters.input_columns() if self.adapters else ())
         return dataclasses.replace(self, carried_columns=tuple(name for name in names if name not in read))
 
     @property
@@ -129,6 +133,7 @@ class Workload:
             **dict.fromkeys(self.keep_columns or (), "keep_columns"),
             **dict.fromkeys(self.pk_columns, "pk_column"),
             **({self.prefix_column: "prefix_column"} if self.prefix_column else {}),
+            **(self.adapters.input_columns() if self.adapters else {}),
             **{
                 name: option + self.of_prompt(index)
                 for index, task in enumerate(self.tasks)
@@ -210,8 +215,9 @@ class Workload:
             ]
         valid = [index for index, error in enumerate(errors) if not error]
         asked = self.task_input(rows if len(valid) == len(rows) else rows.take(valid))
-        made = (iter(task.requests(asked) if valid else ()) for task in self.tasks)
-        requests: list[Requests] = [[error or next(own) for error in errors] for own in made]
+        made = [task.requests(asked) if valid else () for task in self.tasks]
+        made = self.adapters.apply(asked, made) if self.adapters else made
+        requests: list[Requests] = [[error or next(own) for error in errors] for own in map(iter, made)]
         block = EncodedBlock(rows, requests, list(map(_order_key, rows.ids, *requests)))
         if self.has_groups:
             block.keys = list(map(bytes.__add__, self._groups(block), block.keys))
@@ -222,6 +228,10 @@ class Workload:
     def task_input(self, rows: Block) -> Block:
         """The rows as requests are built from them."""
         return mark_types(self._without_carried(rows.restored()), self.structured_columns())
+
+    def adapter_key(self, request: EncodedRequest) -> bytes:
+        """Equal for requests to one adapter, which alone can share a prefix. Empty without `adapters`."""
+        return request.sort_key[:HASH_BYTES] if self.adapters else b""
 
     def prefix_key(self, values: Mapping[str, Any]) -> Any:
         """The user's key for a row. Raises `RowError`."""
@@ -275,9 +285,10 @@ class Workload:
         for index, values in enumerate(
             rows.restored().values(None if self.key_fn else [str(self.prefix_column)])
         ):
-            if not all(isinstance(own[index], RowError) for own in block.requests):
+            if asked := [each for own in block.requests if not isinstance(each := own[index], RowError)]:
                 try:
-                    groups[index] = stable_digest(self.prefix_key(values))
+                    group = self.adapter_key(asked[0]) + stable_digest(self.prefix_key(values))
+                    groups[index] = group[:GROUP_BYTES]
                 except RowError as error:
                     block.fail(index, error.with_traceback(None))
         return groups

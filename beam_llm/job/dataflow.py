@@ -35,6 +35,7 @@ from beam_llm.job.remote import BeamRun, CommittedRun, is_committed
 from beam_llm.job.spec import JobSpec
 from beam_llm.job.submit import Submission
 from beam_llm.models import ResolvedModel, resolve_model
+from beam_llm.models.adapters import naming_adapter, resolve_adapter
 
 _KEY_VARIABLES = ("BEAM_LLM_API_KEY", "OPENAI_API_KEY")
 _TOKEN_VARIABLES = frozenset({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})
@@ -116,10 +117,11 @@ def check_job(spec: JobSpec, beam_options: Mapping[str, Any]) -> None:
                 f'{name}: "{location}" is on this machine, which workers cannot reach. '
                 f"Use a bucket, as in {nearest}."
             )
-    if not spec.endpoint and (
-        os.path.exists(spec.model_name) or spec.model_name.startswith(("/", ".", "~", "file://"))
-    ):
-        raise _local_model(spec)
+    if not spec.endpoint:
+        _check_not_local(spec.model_name)
+        for name, location in (spec.adapters or {}).items():
+            with naming_adapter(name):
+                _check_not_local(location)
     for url in filter(_is_loopback, spec.endpoint or ()):
         raise ConfigurationError(
             f"endpoint: on a worker, {url} is the worker. Give an address that it can reach."
@@ -178,22 +180,29 @@ def missing_image(spec: JobSpec, beam_options: Mapping[str, Any]) -> str | None:
 
 
 def _reachable_model(spec: JobSpec) -> ResolvedModel:
-    model = resolve_model(spec.group(ModelOptions))
-    if model.is_local:
-        raise _local_model(spec)
-    if model.source.needs_local_login():
-        raise ConfigurationError(
-            f'model_name: "{spec.model_name}" needs this machine\'s token, which workers do not get. '
-            "Put it in Secret Manager and give hf_token_secret, or copy the model with `beam-llm stage`."
-        )
+    options = spec.group(ModelOptions)
+    for name, location in (spec.adapters or {}).items():
+        with naming_adapter(name):
+            _check_reachable(resolve_adapter(location, options))
+    _check_reachable(model := resolve_model(options))
     return model
 
 
-def _local_model(spec: JobSpec) -> ConfigurationError:
-    return ConfigurationError(
-        f'model_name: "{spec.model_name}" is on this machine, which workers cannot reach. '
-        f"Run `beam-llm stage {spec.model_name} gs://BUCKET/model`, and give that folder."
-    )
+def _check_reachable(model: ResolvedModel) -> None:
+    _check_not_local(model.name, model.is_local)
+    if model.source.needs_local_login():
+        raise ConfigurationError(
+            f'model_name: "{model.name}" needs this machine\'s token, which workers do not get. '
+            "Put it in Secret Manager and give hf_token_secret, or copy the model with `beam-llm stage`."
+        )
+
+
+def _check_not_local(name: str, is_local: bool = False) -> None:
+    if is_local or os.path.exists(name) or name.startswith(("/", ".", "~", "file://")):
+        raise ConfigurationError(
+            f'model_name: "{name}" is on this machine, which workers cannot reach. '
+            f"Run `beam-llm stage {name} gs://BUCKET/model`, and give that folder."
+        )
 
 
 def _is_loopback(url: str) -> bool:

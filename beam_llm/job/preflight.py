@@ -19,6 +19,7 @@ def project_of(spec: JobSpec, beam_options: Mapping[str, Any], launcher_image: s
     written = [spec.output_table, spec.checkpoint_path, spec.report]
     written += map(beam_options.get, ("temp_location", "staging_location"))
     buckets = [found[1] for place in written if (found := _BUCKET.match(place or ""))]
+    models = [spec.model_name, *(spec.adapters or {}).values()]
     return Project(
         service,
         service.sign_in(),
@@ -27,6 +28,6 @@ def project_of(spec: JobSpec, beam_options: Mapping[str, Any], launcher_image: s
         secrets=[secret for secret in (spec.hf_token_secret, spec.api_key_secret) if secret],
         reads_bigquery=bool(spec.input_query) or is_bigquery(os.fspath(spec.input_source)),
         writes_bigquery=is_bigquery(spec.output_table),
-        needs_internet=not (spec.endpoint or spec.model_name.startswith("gs://")),
+        needs_internet=not (spec.endpoint or all(model.startswith("gs://") for model in models)),
         launcher_image=launcher_image,
     )

@@ -95,6 +95,7 @@ def prepare_batch(
     # Another prompt or model is another run, even with one checkpoint and one output.
     names = (*(spec.prompts or [spec.output_column]), *map(sorted, field_orders(workload).values()))
     request = (engine.answer_key, *(task.identity for task in workload.tasks), *names, spec.limit)
+    request += tuple(adapter.identity for adapter in engine.adapters)
     record = RunRecord.find(root, source.identity(), sink.identity(), spec.table_operation, *request)
     write = Write(
         workload.output_schema(source.schema), spec.table_operation, attempt, attempt, spec.partition_by
@@ -139,6 +140,8 @@ def prepare_batch(
         "run_record": record.path,
         "started": started,
     }
+    if engine.adapters:
+        facts["adapters"] = {adapter.name: adapter.identity for adapter in engine.adapters}
     if order_files:
         facts["field_order"] = field_orders(workload)
     context = CommitContext(

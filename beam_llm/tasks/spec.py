@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, field_validator, model_validator
 
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.options import (
+    AdapterOptions,
     BatchingOptions,
     EngineOptions,
     Location,
@@ -44,7 +45,13 @@ class SharingOptions(Options):
 
 
 class GenerateSpec(
-    OutputOptions, BatchingOptions, EngineOptions, SamplingOptions, SharingOptions, PromptOptions
+    OutputOptions,
+    BatchingOptions,
+    AdapterOptions,
+    EngineOptions,
+    SamplingOptions,
+    SharingOptions,
+    PromptOptions,
 ):
     title = "Resume"
 
@@ -97,6 +104,10 @@ class GenerateSpec(
         from beam_llm.tasks.build import build_tasks
 
         return list(build_tasks(self, typed=typed))
+
+    def adapter_source(self) -> tuple[str | None, str | None]:
+        """The column that names a row's adapter and, if it holds objects, the field."""
+        return self.adapter_column, None
 
     def machine(self) -> str:
         """The kind of GPU that the engine will get. Empty for none."""

@@ -75,6 +75,8 @@ def event_stream(*events):
 class StandIn:
     def __init__(self, model=MODEL, record=True):
         self.model = self.root = model
+        self.adapters = {}
+        """The folder of each, by the name that it is served under."""
         self.max_model_len = MAX_MODEL_LEN
         self.key = self.cache_tokens = None
         self.is_loading = False
@@ -150,8 +152,11 @@ class StandIn:
 
     async def _models(self, request):
         model = {"id": self.model, "object": "model", "root": self.root, "max_model_len": self.max_model_len}
+        adapters = [{"id": name, "root": root, "parent": self.model} for name, root in self.adapters.items()]
         refusal = error(503, "Loading") if self.is_loading else self._unauthorized(request)
-        return web.json_response({"object": "list", "data": [model]}) if refusal is None else refusal
+        return (
+            web.json_response({"object": "list", "data": [model, *adapters]}) if refusal is None else refusal
+        )
 
     async def _tokenize(self, request):
         tokens = tokenize((await request.json())["prompt"])
@@ -185,7 +190,7 @@ class StandIn:
 
     def _refusal(self, body, request):
         text = prompt_text(body)
-        if body["model"] != self.model:
+        if body["model"] not in (self.model, *self.adapters):
             return error(404, f"The model `{body['model']}` does not exist.", "NotFoundError", "model")
         if not text:
             return error(400, "The decoder prompt cannot be empty")
@@ -261,7 +266,7 @@ class StandIn:
             "id": f"cmpl-{self.answered}",
             "object": kind,
             "created": int(time.time()),
-            "model": self.model,
+            "model": body["model"],
         }
 
     def _usage(self, text, generated):
@@ -290,6 +295,7 @@ def main():
     parser = argparse.ArgumentParser(prog="vllm")
     parser.add_argument("--port", type=int)
     parser.add_argument("--served-model-name", default=MODEL)
+    parser.add_argument("--lora-modules", nargs="+", type=json.loads, default=[])
     parser.add_argument("--fault")
     parser.add_argument("--bad-gpu", help="The only device that has the fault.")
     parser.add_argument("--delay", type=float, default=0)
@@ -313,6 +319,7 @@ def main():
     if arguments.fault == "never-ready":
         time.sleep(600)
     server = StandIn(arguments.served_model_name, record=False)
+    server.adapters = {module["name"]: module["path"] for module in arguments.lora_modules}
     server.delay = arguments.delay
     server.on_crash = lambda: os._exit(1)
     server.is_prefilling = arguments.fault == "long-prefill"
