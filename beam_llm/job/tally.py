@@ -11,6 +11,7 @@ from beam_llm.core.hashing import content_hash
 from beam_llm.core.response import TOKEN_COUNTS
 from beam_llm.inference.sender import Answered
 from beam_llm.inference.workload import Workload
+from beam_llm.job.charts import Charts
 
 _FEW_ERRORS = 10
 _FEW_ERRORS_SHARE = 0.05
@@ -54,6 +55,7 @@ class Tally:
     prompt_errors: dict[str, int] = field(default_factory=dict)
     """With several prompts, the rows that failed in each."""
     prompt_examples: dict[str, str] = field(default_factory=dict)
+    charts: Charts = field(default_factory=Charts)
 
     def add_input(self, block: Block, workload: Workload) -> None:
         self.content_read += content_sum(block, workload)
@@ -67,6 +69,7 @@ class Tally:
         self.counts.update(answered.counts)
         self.ids_answered += RowSum.of(rows.ids)
         self.notes.update(answered.notes)
+        self.charts.add(rows, answered.arrivals, answer_columns)
         for error in filter(None, rows.errors):
             self.errors[error.code] += 1
             self.examples.setdefault(error.code, error.message)
@@ -92,6 +95,7 @@ class Tally:
         self.skipped.update(other.skipped)
         self.examples = other.examples | self.examples
         self.notes |= other.notes
+        self.charts.merge(other.charts)
         for name, count in other.prompt_errors.items():
             self._add_prompt_errors(name, count, other.prompt_examples.get(name))
 
