@@ -9,6 +9,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from beam_llm.core.options import Options
+from beam_llm.tasks.several import with_defaults
 
 _SHORT_NAMES = {"input_source": "input", "model_name": "model", "output_table": "output"}
 # Given more than once, these gather their values.
@@ -18,10 +19,27 @@ _REPEATABLE = (
     "endpoint",
     "output_choices",
     "field_columns",
+    "image_columns",
+    "image_hosts",
     "pk_column",
     "keep_columns",
     "partition_by",
 )
+# A flag for one of a pair replaces the job file's option for the other. `with_defaults` knows a prompt's.
+_ALTERNATIVES = (
+    {"input_source", "input_query"},
+    {"model_version", "model_alias"},
+    {"key_fn", "prefix_column"},
+)
+
+
+class _Gather(argparse.Action):
+    """One value stays text, which may be JSON or have commas. Several make a list."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: Any = None) -> None:
+        if (earlier := getattr(namespace, self.dest, None)) is not None:
+            value = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
+        setattr(namespace, self.dest, value)
 
 
 def option_groups(spec: type[Options]) -> Iterator[tuple[str, dict[str, FieldInfo]]]:
@@ -46,6 +64,10 @@ def default_text(field: FieldInfo) -> str:
 
 
 def add_flags(parser: argparse.ArgumentParser, spec: type[Options], without: Sequence[str] = ()) -> None:
+    if "input_source" in spec.model_fields and "config" not in without:
+        parser.add_argument(
+            "--config", metavar="FILE", help="A YAML file of these options. Flags win over it."
+        )
     for title, fields in option_groups(spec):
         group = parser.add_argument_group(title)
         for name, field in fields.items():
@@ -53,10 +75,7 @@ def add_flags(parser: argparse.ArgumentParser, spec: type[Options], without: Seq
                 continue
             default = default_text(field)
             text = f"{field.description}{f' Default: {default}' if default else ''}".replace("%", "%%")
-            settings: dict[str, Any] = {
-                "metavar": "X",
-                "action": "append" if name in _REPEATABLE else "store",
-            }
+            settings: dict[str, Any] = {"metavar": "X", "action": _Gather if name in _REPEATABLE else "store"}
             if bool in (field.annotation, *typing.get_args(field.annotation)):
                 settings = {"nargs": "?", "const": "true", "metavar": "BOOL"}
             flags = [f"--{each}" for each in (_SHORT_NAMES.get(name), name) if each]
@@ -75,6 +94,29 @@ def with_underscores(arguments: Sequence[str], spec: type[Options]) -> list[str]
     return [respell(word) for word in arguments]
 
 
+def apply_config(parsed: argparse.Namespace, beam_flags: Sequence[str], *specs: type[Options]) -> list[str]:
+    """Adds to `parsed` the options of its `--config` that no flag gives. Returns all of Beam's flags.
+
+    The file may hold options of any of `specs`, so that one file serves every command.
+    """
+    if getattr(parsed, "config", None) is None:
+        return list(beam_flags)
+    from beam_llm.cli.config import read_config
+
+    fields = {name: field for spec in specs for name, field in spec.model_fields.items()}
+    ours, beams = read_config(parsed.config, fields, {v: k for k, v in _SHORT_NAMES.items()})
+    flags = {name: value for name, value in vars(parsed).items() if name in fields}
+    replaced = set().union(*(names for names in _ALTERNATIVES if names & flags.keys()))
+    defaults = {name: value for name, value in ours.items() if name not in replaced}
+    vars(parsed).update(with_defaults({"job": flags}, defaults)["job"])
+    given = {flag.partition("=")[0] for flag in beam_flags}
+    return [
+        f"--{name}={each if isinstance(each, str) else json.dumps(each)}"
+        for name, value in beams.items()
+        if value is not None and f"--{name}" not in given
+        for each in (value if isinstance(value, list) else [value])
+    ] + list(beam_flags)
+
+
 def options_of(parsed: argparse.Namespace, spec: type[Options]) -> dict[str, Any]:
-    given = {name: value for name, value in vars(parsed).items() if name in spec.model_fields}
-    return {name: v[0] if isinstance(v, list) and len(v) == 1 else v for name, v in given.items()}
+    return {name: value for name, value in vars(parsed).items() if name in spec.model_fields}
