@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -48,6 +48,12 @@ class MemorySource(Source):
 
     def read_split(self, split: Block) -> list[Block]:
         return [split]
+
+    def positions(self, picked: Iterable[Block]) -> list[int]:
+        """Where in the table some of its rows are, which must be in the table's order."""
+        table = enumerate(content_hash(row) for block in self.blocks() for row in block.values())
+        hashes = (content_hash(row) for block in picked for row in block.values())
+        return [next(position for position, each in table if each == wanted) for wanted in hashes]
 
     def estimate_rows(self, row_bytes: float) -> int:
         return len(self._table)

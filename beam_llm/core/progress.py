@@ -8,11 +8,13 @@ import fcntl
 import json
 import logging
 import os
+import sys
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 
 from beam_llm.core.errors import JobError
@@ -20,6 +22,7 @@ from beam_llm.core.errors import JobError
 METRICS_NAMESPACE = "beam_llm"
 CANCEL_FILE = "cancel"
 _INTERVAL_SECS = 0.2
+_RATE_OVER_SECS = 30
 _WARNINGS_KEPT = 20
 _LOGGER = logging.getLogger("beam_llm")
 
@@ -30,6 +33,40 @@ class Progress:
     """What the job waits for, such as the engine's start. Empty while answers flow."""
     counts: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Meter:
+    """Turns counts into words. Rates leave out the time spent waiting for the engine."""
+
+    _history: deque[tuple[float, int, int]] = field(default_factory=deque)
+
+    def describe(self, progress: Progress, now: float) -> str:
+        counts = progress.counts
+        answered, tokens = counts["rows_answered"], counts["prompt_tokens"] + counts["completion_tokens"]
+        if progress.status:
+            self._history.clear()
+            return progress.status
+        self._history.append((now, answered, tokens))
+        while len(self._history) > 2 and now - self._history[1][0] > _RATE_OVER_SECS:
+            self._history.popleft()
+        if not counts["rows_read"]:
+            return "Reading the input"
+        parts = [f"{rows_done(progress):,}/{counts['rows_read']:,} rows"]
+        then, answered_then, tokens_then = self._history[0]
+        if answered > answered_then and now > then:
+            left = (counts["rows_read"] - rows_done(progress)) * (now - then) / (answered - answered_then)
+            parts += [f"{(tokens - tokens_then) / (now - then):,.0f} tokens/s"]
+            parts += [f"{timedelta(seconds=round(max(left, 0)))} left"]
+        if counts["prompt_tokens"]:
+            parts.insert(
+                min(2, len(parts)), f"{counts['cached_tokens'] / counts['prompt_tokens']:.0%} cached"
+            )
+        return ", ".join(parts)
+
+
+def rows_done(progress: Progress) -> int:
+    return progress.counts["rows_answered"] + progress.counts["rows_settled"]
 
 
 class Monitor:
@@ -96,10 +133,12 @@ def monitor_for(folder: str | None) -> Monitor:
 
 def count(counts: Mapping[str, int], monitor: Monitor | None = None) -> None:
     """Adds to Beam's counters, which only the thread that runs a step can do, and to any live progress."""
-    from apache_beam.metrics import Metrics
-
     if monitor:
         monitor.add(counts)
+    if "apache_beam" not in sys.modules:  # No pipeline runs, as in a preview.
+        return
+    from apache_beam.metrics import Metrics
+
     for name, number in counts.items():
         if number:
             Metrics.counter(METRICS_NAMESPACE, name).inc(number)

@@ -156,7 +156,7 @@ class LocalRun(InferenceRun):
                 except OSError as error:  # Not even the report could be written.
                     self._error = error
 
-        self.config = submission.config
+        self.config, self._job = submission.config, submission.job
         self._launch = {
             "pid": self._process.pid if self._process else os.getpid(),
             "has_own_process": self._process is not None,

@@ -1,12 +1,13 @@
 """`run_inference`: a whole job from one call."""
 
+import copy
 import logging
 from typing import Any
 
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.job.handle import InferenceRun
 from beam_llm.job.local import PREFIX, LocalRun, launch_local
-from beam_llm.job.spec import JobSpec
+from beam_llm.job.spec import NO_OUTPUT, JobSpec
 
 _LOGGER = logging.getLogger("beam_llm")
 
@@ -25,7 +26,8 @@ def run_inference(
         input_source: Files (a path or glob), `delta:PATH`, `project:dataset.table`, a Pub/Sub
             subscription, or for a local job a pandas, Arrow, Polars or Spark table.
         model_name: A Hugging Face id, a local or `gs://` folder, or `models:/name`.
-        output_table: A location, named as the input is.
+        output_table: A location, named as the input is. Without one, a local job keeps its rows for
+            the run's `to_pandas`, `to_polars` and `to_arrow`.
         pipeline_options: Beam's own options, as `PipelineOptions`, a mapping or a list of flags.
         **options: See docs/options.md.
 
@@ -33,10 +35,17 @@ def run_inference(
         ConfigurationError: Something is wrong with an option, the input, the output or the model.
         JobError: The job was waited for, and failed.
     """
-    named = {"input_source": input_source, "model_name": model_name, "output_table": output_table}
+    # The frame is paired with its answers later, and the caller may change it meanwhile.
+    is_frame = any(kind.__module__.startswith(("pandas", "polars")) for kind in type(input_source).__mro__)
+    named = {
+        "input_source": copy.copy(input_source) if is_frame else input_source,
+        "model_name": model_name,
+        "output_table": NO_OUTPUT if output_table is None else output_table,
+    }
     spec, beam_options = parse_job({**named, **options}, pipeline_options)
     wait = spec.is_local if spec.wait is None else spec.wait
     run = launch(spec, beam_options, detach=not wait)
+    run._frame, run._beam_options = spec.input_source if is_frame else None, beam_options
     if wait:
         try:
             run.get_result()

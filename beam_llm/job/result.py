@@ -1,0 +1,153 @@
+"""Reads a finished job's output back, and pairs it with the rows of an input in memory."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from beam_llm.connectors.files.formats import format_of
+from beam_llm.connectors.files.sink import FileSink
+from beam_llm.connectors.files.writers import _FORMULA
+from beam_llm.connectors.locations import Cloud, open_source
+from beam_llm.connectors.memory import MemorySource
+from beam_llm.connectors.pandas_types import to_pandas
+from beam_llm.core import progress
+from beam_llm.core.arrow import dump_json, fit_arrow, json_as_string, to_values
+from beam_llm.core.block import Block
+from beam_llm.core.errors import JobError
+from beam_llm.core.options import InputOptions
+from beam_llm.job.validate import SinkValidator
+
+if TYPE_CHECKING:
+    from beam_llm.job.pipeline import BatchJob
+
+
+@dataclass(frozen=True)
+class Result:
+    location: str
+    beam_options: Mapping[str, Any]
+    config: dict[str, Any]
+    job: "BatchJob | None"
+    """None if a template's launcher built it. Text files are then read as any input is."""
+    frame: Any
+    """The input, if that was a pandas or Polars frame."""
+
+    def to_arrow(self, max_blocks: int | None = None) -> pa.Table:
+        return self._read(max_blocks)[0]
+
+    def to_pandas(self, max_blocks: int | None = None) -> Any:
+        import pandas
+
+        table, positions = self._read(max_blocks)
+        if positions is None or not isinstance(self.frame, pandas.DataFrame):
+            return to_pandas(table)
+        # The frame's own columns keep their labels and dtypes, and its index stays an index.
+        labels = {str(label): label for label in self.frame.columns}
+        own = self.frame.iloc[positions][[labels[name] for name in table.column_names if name in labels]]
+        return pandas.concat([own, to_pandas(table.select(self._added())).set_axis(own.index)], axis=1)
+
+    def to_polars(self) -> Any:
+        import polars
+
+        table, positions = self._read(None)
+        result = polars.DataFrame(table.cast(pa.schema(json_as_string(pa.struct(table.schema)))))
+        if positions is None or not isinstance(self.frame, polars.DataFrame):
+            return result
+        own = (column for column in self.frame if column.name in set(result.columns) - set(self._added()))
+        return result.with_columns(column.gather(positions) for column in own)
+
+    def _read(self, max_blocks: int | None) -> tuple[pa.Table, list[int] | None]:
+        """The rows, and their positions in the input if that is in memory."""
+        schema, batches = self._output()
+        # `sample` wraps the source.
+        memory = getattr(self.job.source, "source", self.job.source) if self.job else None
+        if not (self.job and isinstance(memory, MemorySource)):
+            return pa.Table.from_batches(itertools.islice(batches, max_blocks), schema), None
+        job, context = self.job, self.job.commit
+        blocks = list(itertools.islice(job.source.blocks(job.limit), max_blocks))
+        positions = list(range(sum(map(len, blocks)))) if memory is job.source else memory.positions(blocks)
+        validator = SinkValidator(context.sink, context.write, job.workload)
+        ids = [
+            each for block in blocks for each in job.workload.identify(validator.validate_input(block)).ids
+        ]
+        kept = pa.schema(field for field in context.write.schema if field.name not in self._added())
+        own = pa.Table.from_batches((_to_batch(block, kept) for block in blocks), kept)
+        if names := list(job.workload.pk_columns):
+            keys = _keys(own.select(names).cast(pa.schema(map(schema.field, names)), safe=False))
+        else:
+            seen: Counter[str | None] = Counter()
+            names, keys = [self._added()[1]], []
+            for row_id in ids:
+                keys.append(dump_json([f"{row_id}-{seen[row_id]}"]))
+                seen[row_id] += 1
+        answers = self._find(keys, names, schema, batches).select(self._added())
+        return pa.table(own.columns + answers.columns, own.column_names + answers.column_names), positions
+
+    def _find(
+        self, keys: list[bytes], names: list[str], schema: pa.Schema, batches: Iterable[pa.RecordBatch]
+    ) -> pa.Table:
+        """The output's row for each key. It may hold other jobs' rows too."""
+        wanted, parts = set(keys), []
+        found: list[bytes] = []
+        for batch in batches:
+            present = _keys(batch.select(names))
+            parts.append(batch.filter(pa.array([key in wanted for key in present], pa.bool_())))
+            found += filter(wanted.__contains__, present)
+        last = {key: index for index, key in enumerate(found)}
+        if missing := sum(key not in last for key in keys):
+            raise JobError(f"{self.location} lacks {missing:,} of the job's rows. Has it been written since?")
+        if len(found) > len(keys):
+            progress.warn(
+                f"{self.location} has some of the job's rows more than once, and the last that was read is "
+                "given. Unless the output is one file, that may be an earlier job's answer."
+            )
+        return pa.Table.from_batches(parts, schema).take(pa.array(map(last.get, keys), pa.int64()))
+
+    def _output(self) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+        """Text files get the job's own types back. The result lines of a batch file have other columns."""
+        location, options = self.location, {}
+        if self.job and "output_table" in self.config:
+            sink, write = self.job.commit.sink, self.job.commit.write
+            location = sink.identity()  # The working folder may have changed.
+            is_text = isinstance(sink, FileSink) and format_of(location) not in (None, "parquet")
+            if is_text and self.config.get("input_format") != "openai_batch":
+                delimiter = {"csv": ",", "tsv": "\t"}.get(format_of(location) or "")
+                options = {"input_schema": write.schema, "encoding": "utf-8", "csv_delimiter": delimiter}
+        source = open_source(location, InputOptions.parse(**options), Cloud.of(self.beam_options), (), "")
+        batches = map(self._checked, source.blocks(), itertools.repeat(source.schema))
+        return source.schema, map(self._from_cells, batches) if options.get("csv_delimiter") else batches
+
+    def _checked(self, block: Block, schema: pa.Schema) -> pa.RecordBatch:
+        for error in filter(None, block.errors):
+            raise JobError(f"the output cannot be read back: {error.message}")
+        return _to_batch(block, schema)
+
+    def _from_cells(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Undoes `escape_formulas`. In the job's own columns, an empty cell is null."""
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for name, column in columns.items():
+            if column.type == pa.string() and self.config["escape_formulas"]:
+                column = pc.replace_substring_regex(column, f"^'({_FORMULA.pattern})", r"\1")
+            if column.type == pa.string() and name in self._added():
+                column = pc.if_else(pc.equal(column, ""), None, column)
+            columns[name] = column
+        return pa.record_batch(columns, batch.schema)
+
+    def _added(self) -> list[str]:
+        assert self.job
+        return [field.name for task in self.job.workload.tasks for field in self.job.workload.fields(task)]
+
+
+def _to_batch(block: Block, schema: pa.Schema) -> pa.RecordBatch:
+    """A value that Arrow cannot hold, such as a lone surrogate, becomes null."""
+    for values in filter(None, block.objects):
+        fit_arrow(values, schema)
+    return block.to_arrow(schema)
+
+
+def _keys(table: pa.Table | pa.RecordBatch) -> list[bytes]:
+    return [dump_json(list(row.values())) for row in to_values(table)]
