@@ -40,7 +40,7 @@ def template_main(*, streaming: bool, arguments: Sequence[str] | None = None) ->
 def _launch(words: list[str], streaming: bool) -> int:
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     parser, folder = cli.Parser(allow_abbrev=False), None
-    add_flags(parser, JobSpec)
+    add_flags(parser, JobSpec, without=["config"])
     parser.add_argument(f"--{FOLDER_OPTION}", type=_run_folder, help=argparse.SUPPRESS)
     try:
         parsed, beam_flags = parser.parse_known_args(with_underscores(words, JobSpec))

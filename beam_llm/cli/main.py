@@ -16,7 +16,7 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from beam_llm.cli import template
-from beam_llm.cli.flags import add_flags, options_of, with_underscores
+from beam_llm.cli.flags import add_flags, apply_config, options_of, with_underscores
 from beam_llm.cli.plan import plan_command
 from beam_llm.cli.summary import summary_lines
 from beam_llm.cli.terminal import ProgressConsole, escaped_output, printable, showing_warnings, warn
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if others and not parsed.takes_beam_flags:
             name = others[0].lstrip("-").partition("=")[0]
             raise ConfigurationError(f'unknown option "{name}".{did_you_mean(name, parsed.names)}')
-        parsed.beam_flags = others
+        parsed.beam_flags = apply_config(parsed, others, JobSpec)
         with escaped_output(), showing_warnings():
             return int(parsed.command(parsed) or 0)
     except BeamLLMError as error:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import errno
-import json
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +11,8 @@ from beam_llm.connectors.base import Sink, Staged, Write
 from beam_llm.core import progress, storage
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, JobError
 from beam_llm.inference.checkpoint import Checkpoint
+from beam_llm.job.charts import Charts
+from beam_llm.job.report import report_file
 from beam_llm.job.resume import RunRecord, forget_run
 from beam_llm.job.tally import Tally
 
@@ -51,7 +52,7 @@ def finish(context: CommitContext, tally: Tally, staged: Sequence[Staged]) -> No
         try:
             _gate(context, tally, sum(part.rows for part in staged))
         except BeamLLMError as error:
-            fail(context, error, tally.summary())
+            fail(context, error, tally.summary(), tally.charts)
             raise
         record = dataclasses.replace(context.record, input_digest=str(tally.content_read))
         record.save()
@@ -74,7 +75,7 @@ def _conclude(context: CommitContext, record: RunRecord, tally: Tally) -> None:
     if not context.keeps_checkpoint:
         _clean_up(_remove_checkpoint, context, record)
     try:
-        write_report(context, "DONE", tally.summary())
+        write_report(context, "DONE", tally.summary(), tally.charts)
     except Exception as error:  # Each file system has errors of its own.
         raise JobError(
             f"The rows were committed, but {context.report_paths[0]} cannot be written ({error}). "
@@ -98,27 +99,34 @@ def _note_commit(context: CommitContext, record: RunRecord) -> None:
         storage.write(context.trial_marker, version.encode())
 
 
-def fail(context: CommitContext, error: BaseException | None, summary: dict[str, Any] | None = None) -> None:
+def fail(
+    context: CommitContext,
+    error: BaseException | None,
+    summary: dict[str, Any] | None = None,
+    charts: Charts | None = None,
+) -> None:
     """Reports a failure, or with no `error` a cancellation, and removes what was staged."""
     _clean_up(context.sink.clean_up, context.write)
     details = dict(summary or {})
     if error:
         details["error"] = _describe(error, context)
         details["error_kind"] = "configuration" if isinstance(error, ConfigurationError) else "job"
-    write_report(context, "FAILED" if error else "CANCELLED", details)
+    write_report(context, "FAILED" if error else "CANCELLED", details, charts)
 
 
-def write_report(context: CommitContext, status: str, details: dict[str, Any]) -> None:
+def write_report(
+    context: CommitContext, status: str, details: dict[str, Any], charts: Charts | None = None
+) -> None:
     facts = dict(context.facts)
-    seconds = round(time.time() - facts.pop("started"), 1)
-    text = json.dumps({"status": status, **facts, **details, "seconds": seconds}, indent=2)
+    started = facts.pop("started")
+    report = {"status": status, **facts, **details, "seconds": round(time.time() - started, 1)}
     own, *users = context.report_paths
     for path in users:
         try:
-            storage.write(path, f"{text}\n".encode(), private=False)
+            storage.write(path, report_file(path, report, charts, started), private=False)
         except Exception as error:  # That must not hide how the job ended.
             progress.warn(f"Could not write the report {path} ({error})")
-    storage.write(own, f"{text}\n".encode())
+    storage.write(own, report_file(own, report))
 
 
 def overwrite_refused(sink: Sink, new: str) -> ConfigurationError:

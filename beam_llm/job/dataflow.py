@@ -86,7 +86,9 @@ def launch_on_dataflow(
         raise ConfigurationError(f"cannot submit the job: {error}") from None
     if only_describes(options):
         return BeamRun(result, options["job_name"], config, None)
-    return DataflowRun.launched(service, result.job_id(), config, folder)
+    run = DataflowRun.launched(service, result.job_id(), config, folder)
+    run._job = submission.job
+    return run
 
 
 def derive_options(

@@ -23,8 +23,9 @@ from beam_llm.inference.workload import Workload
 from beam_llm.job.commit import CommitContext, overwrite_refused
 from beam_llm.job.execute import SPILL_FOLDER
 from beam_llm.job.pipeline import BatchJob
+from beam_llm.job.report import report_file
 from beam_llm.job.resume import RunRecord, default_checkpoint, trial_marker
-from beam_llm.job.spec import LAUNCH_OPTIONS, JobSpec
+from beam_llm.job.spec import LAUNCH_OPTIONS, NO_OUTPUT, JobSpec
 from beam_llm.job.tally import RowSum, content_sum
 from beam_llm.job.validate import SinkValidator
 from beam_llm.tasks.generate import GenerateTask
@@ -81,7 +82,13 @@ def prepare_batch(
         find_vllm(spec.vllm_executable)
     if not is_csv(spec.output_table):
         spec.refuse("escape_formulas", because="unless the output is CSV or TSV")
-    sink = open_sink(spec.output_table, Cloud.of(beam_options), escape_formulas=spec.escape_formulas)
+    if spec.output_table == NO_OUTPUT:
+        from beam_llm.connectors.files.kept import KeptResult
+
+        sink: Sink = KeptResult(str(local_folder))
+        spec = spec.model_copy(update={"output_table": sink.name})
+    else:
+        sink = open_sink(spec.output_table, Cloud.of(beam_options), escape_formulas=spec.escape_formulas)
     source, workload = open_input(spec, beam_options)
     engine = workload.tasks[0].engine
     if not spec.is_local and not spec.limit and is_one_parquet_file(spec.output_table):
@@ -220,6 +227,6 @@ def _check_report(path: str, source: Source, sink: Sink) -> None:
     if sink.replaces(path) or path in source.places():
         raise ConfigurationError(f"report {path} is the job's input or output. Choose another file.")
     try:
-        storage.write(path, b'{"status": "RUNNING"}\n', private=False)
+        storage.write(path, report_file(path, {"status": "RUNNING"}), private=False)
     except Exception as error:  # Each file system has errors of its own.
         raise ConfigurationError(f"report: cannot write {path} ({error}).") from None

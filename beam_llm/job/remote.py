@@ -35,7 +35,9 @@ def launch_on_beam(spec: JobSpec, beam_options: Mapping[str, Any]) -> InferenceR
     job_id = beam_options.get("job_name") or f"beam-llm-{uuid.uuid4().hex[:12]}"
     if is_committed(submission):
         return CommittedRun(submission, job_id)
-    return BeamRun(submission.submit(), job_id, submission.config, report_path)
+    run = BeamRun(submission.submit(), job_id, submission.config, report_path)
+    run._job = submission.job
+    return run
 
 
 def is_committed(submission: Submission) -> bool:
@@ -56,7 +58,7 @@ class CommittedRun(InferenceRun):
     def __init__(self, submission: Submission, job_id: str) -> None:
         self.job_id = job_id
         self.url = None
-        self.config = submission.config
+        self.config, self._job = submission.config, submission.job
         finish_committed(submission.job.commit)
         self._report = json.loads(storage.read(submission.job.commit.report_paths[0]))
 

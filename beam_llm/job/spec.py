@@ -14,6 +14,8 @@ from beam_llm.tasks.spec import GenerateSpec
 _LOCAL_RUNNERS = ("direct", "fnapi")
 LAUNCH_OPTIONS = ("runner", "wait", "template")
 """These say how a job is launched, and so mean nothing inside a template."""
+NO_OUTPUT = "(no output)"
+"""Stands for `output_table=None` in `run_inference`. The command and the templates require an output."""
 STREAM_ONLY = ("window_secs", "max_batch_duration_secs")
 
 
@@ -33,7 +35,9 @@ class JobOptions(Options):
         ge=0,
         le=1,
     )
-    report: Location | None = option(None, "A JSON file to write the summary to.")
+    report: Location | None = option(
+        None, "A file to write the summary to: JSON, or a page if it ends in `.html`."
+    )
     runner: str = option("DirectRunner", "Beam's runner.")
     wait: bool | None = option(None, "Wait for the job's end. The default, except for remote jobs in Python.")
 
@@ -53,6 +57,10 @@ class JobSpec(DataflowOptions, JobOptions, GenerateSpec, InputOptions):
             self.refuse("window_secs", because="in a batch job, which commits once")
         else:
             self.refuse("escape_formulas", because="in a stream, which writes no CSV or TSV")
+        if self.output_table == NO_OUTPUT:
+            if self.is_stream or not self.is_local:
+                raise ConfigurationError("output_table: is required, except for a local batch job")
+            self.refuse("table_operation", "partition_by", "run_id", because="without output_table")
         if not self.is_on_dataflow:
             self.refuse(*DataflowOptions.model_fields, because='unless runner is "DataflowRunner"')
         if self.endpoint:
@@ -86,7 +94,7 @@ class JobSpec(DataflowOptions, JobOptions, GenerateSpec, InputOptions):
                 shown[name] = dict.fromkeys(value, "(hidden)")
             elif name == "input_source" and value is not None:
                 shown[name] = str(value) if isinstance(value, str | os.PathLike) else "(in memory)"
-            elif value is not None:
+            elif value is not None and not (name == "output_table" and value == NO_OUTPUT):
                 shown[name] = _as_json(value)
         return shown
 

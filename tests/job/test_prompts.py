@@ -175,7 +175,9 @@ def test_an_unseen_commit_is_repeated_if_a_prompts_formatter_has_changed(run, mo
 
     write_report = commit.write_report
     with monkeypatch.context() as patch, pytest.raises(JobError, match="were committed"):
-        patch.setattr(commit, "write_report", lambda c, s, d: 1 / 0 if s == "DONE" else write_report(c, s, d))
+        patch.setattr(
+            commit, "write_report", lambda c, s, *d: 1 / 0 if s == "DONE" else write_report(c, s, *d)
+        )
         answers(lambda row, response: "old")
     assert answers(lambda row, response: "new") == {"new"}
 

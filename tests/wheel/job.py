@@ -34,10 +34,11 @@ def main():
     with StandIn() as server:
         server.intercept = lambda body, request: {"content": '{"team":"billing","minutes":5}'}
         options = {"endpoint": server.url, "output_schema": Ticket, "output_formatter": describe}
-        beam_llm.run_inference([{"prompt": "refund"}], MODEL, "out.jsonl", **options)
+        beam_llm.run_inference([{"prompt": "refund"}], MODEL, "out.jsonl", report="report.html", **options)
 
     row = json.loads(Path("out.jsonl").read_text())
     assert row["model_output"] == {"team": "billing (refund)", "minutes": 5}, row
+    assert "billing (refund)" in Path("report.html").read_text()
     print("The wheel runs a job with no extras.")
 
 
