@@ -4,7 +4,7 @@ import itertools
 from urllib.parse import urlsplit
 
 from beam_llm.core.errors import ConfigurationError
-from beam_llm.core.request import Api, encode
+from beam_llm.core.request import encode
 from beam_llm.engine.client import engine_for
 from beam_llm.engine.managed import ManagedServers
 from beam_llm.engine.spec import EngineSpec
@@ -14,7 +14,7 @@ from beam_llm.engine.wire import ROUTES, Call
 class ModelServer:
     """Has the methods of Beam's own, for a subclass that calls vLLM with a client of its own."""
 
-    def __init__(self, spec: EngineSpec, api: Api) -> None:
+    def __init__(self, spec: EngineSpec, api: str) -> None:
         self._spec, self._route = spec, ROUTES[api]
         self._turns = itertools.count()
 

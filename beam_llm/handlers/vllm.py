@@ -19,7 +19,7 @@ from beam_llm.batching.prompts import prompt_bytes, prompt_of, sort_key
 from beam_llm.core import progress
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.core.options import EngineOptions
-from beam_llm.core.request import STREAM_FIELDS, Api, Request, as_messages, encode, flatten_params, row_params
+from beam_llm.core.request import STREAM_FIELDS, Request, as_messages, encode, flatten_params, row_params
 from beam_llm.core.response import Response, sum_tokens
 from beam_llm.core.texts import read_text
 from beam_llm.engine.client import engine_for
@@ -45,9 +45,10 @@ _TRANSPORT_ARGUMENTS = {"timeout": "timeout", "extra_headers": "headers", "extra
 
 
 class EngineHandler(ModelHandler):
-    """What both handlers do: turn examples into calls, and replies into inferences."""
+    """What all handlers do: turn examples into calls, and replies into inferences."""
 
-    api: Api
+    api: str
+    """The name of its route."""
     is_ordered = False
     """Whether `PrefixAwareRunInference` feeds it."""
     _reply_type: Any
@@ -108,7 +109,8 @@ class EngineHandler(ModelHandler):
         self.spec = self.spec.for_requests(shared)
 
     def batch_elements_kwargs(self) -> Mapping[str, Any]:
-        if self._sorts and not self.is_ordered and not EngineHandler._advised:
+        # Most embedding models cache no prefix.
+        if self._sorts and self.api != "embed" and not self.is_ordered and not EngineHandler._advised:
             EngineHandler._advised = True
             _LOGGER.warning(
                 "RunInference orders prompts within each batch only. To compute each shared prefix "
@@ -147,12 +149,10 @@ class EngineHandler(ModelHandler):
                 "not use. Return super().load_model() instead."
             )
         shared, transport = self._split(inference_args)
-        order = list(range(len(batch)))
-        if self._sorts and not isinstance(batch, Batch):
-            order.sort(key=lambda index: sort_key(prompt_bytes(prompt_of(batch[index])) or b""))
+        self._check_engine(shared, transport)
         calls: dict[int, Call] = {}
         replies: dict[int, Reply] = {}
-        for index in order:
+        for index in self._order(batch) if self._sorts else range(len(batch)):
             try:
                 calls[index] = self._call(batch[index], shared, transport)
             except RowError as error:
@@ -167,6 +167,15 @@ class EngineHandler(ModelHandler):
         engine = engine_for(self.spec)
         done = engine.submit(list(calls.values()), lambda at, reply: replies.update({sent[at]: reply}))
         return done, results
+
+    def _check_engine(self, shared: Mapping[str, Any], transport: Mapping[str, Any]) -> None:
+        """Raises `ConfigurationError` if the engine would fail every request."""
+
+    def _order(self, batch: Sequence[Any]) -> Iterable[int]:
+        """The batch's indices, in the order of sending."""
+        if isinstance(batch, Batch):  # Already in order.
+            return range(len(batch))
+        return sorted(range(len(batch)), key=lambda at: sort_key(prompt_bytes(prompt_of(batch[at])) or b""))
 
     def _call(self, example: Any, shared: Mapping[str, Any], transport: Mapping[str, Any]) -> Call:
         """Raises `RowError`."""
