@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+MODEL_FILES := --include '*.json' --include '*.txt' --include model.safetensors
 
 .PHONY: demo test test-slow test-real test-rest test-wheel chaos fuzz cloud-check lint generated lock bench peers install model engine
 
@@ -21,6 +22,7 @@ test-rest: lint test-wheel
 
 # Needs micromamba, for llama.cpp.
 test-slow: model
+	$(BIN)/hf download --quiet cross-encoder/ms-marco-MiniLM-L6-v2 $(MODEL_FILES)
 	$(BIN)/python -m tests.slow.llama
 	$(BIN)/pytest -q tests/slow
 
@@ -79,9 +81,10 @@ install: .venv/installed
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python -r requirements.lock --editable '.[dev]'
 	touch $@
 
-# Tests reach loopback only, so their model is downloaded first.
+# Tests reach loopback only, so their models are downloaded first.
 model: engine
-	$(BIN)/hf download --quiet $(MODEL) --include '*.json' --include '*.txt' --include model.safetensors
+	$(BIN)/hf download --quiet $(MODEL) $(MODEL_FILES)
+	$(BIN)/hf download --quiet sentence-transformers/all-MiniLM-L6-v2 $(MODEL_FILES)
 
 engine: install
 	$(BIN)/beam-llm engine install --allow_community_build

@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     from beam_llm.core.request import Request as Request
     from beam_llm.core.response import Response as Response
     from beam_llm.core.stream import Chunk as Chunk
+    from beam_llm.handlers.embedding import EmbeddingModelHandler as EmbeddingModelHandler
     from beam_llm.handlers.failure import Failure as Failure
     from beam_llm.handlers.inference import PrefixAwareRunInference as PrefixAwareRunInference
     from beam_llm.handlers.vllm import ChatModelHandler as ChatModelHandler
     from beam_llm.handlers.vllm import CompletionsModelHandler as CompletionsModelHandler
+    from beam_llm.inference.generate import Embed as Embed
     from beam_llm.inference.generate import Generate as Generate
     from beam_llm.job.handle import InferenceRun as InferenceRun
     from beam_llm.job.plan import plan as plan
@@ -39,6 +41,8 @@ _MODULES = {
     "Chunk": "core.stream",
     "CompletionsModelHandler": "handlers.vllm",
     "ConfigurationError": "core.errors",
+    "Embed": "inference.generate",
+    "EmbeddingModelHandler": "handlers.embedding",
     "EngineError": "core.errors",
     "Failure": "handlers.failure",
     "Generate": "inference.generate",

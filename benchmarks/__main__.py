@@ -6,9 +6,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import overhead, peers, report
+from benchmarks import embedding, overhead, peers, report
 from benchmarks.cells import ARMS, WORKLOADS, chosen_cells
 from benchmarks.on_vllm import TWO_SERVERS, Bench
+
+SUITES = overhead.SUITES | embedding.SUITES
 
 
 def parse_arguments():
@@ -21,7 +23,7 @@ def parse_arguments():
     add("--input", help="Your own JSON Lines file, as one more workload.")
     add("--template", default="{prompt}", help="Makes a prompt of a row of --input, as str.format does.")
     add("--max_tokens", type=int, default=4, help="The length of the answers to --input.")
-    add("--workloads", nargs="+", choices=[*WORKLOADS, *overhead.SUITES])
+    add("--workloads", nargs="+", choices=[*WORKLOADS, *SUITES])
     add("--arms", nargs="+", choices=ARMS)
     add("--formats", nargs="+", choices=overhead.FORMATS, help="For overhead and memory. By default jsonl.")
     add("--full", action="store_true", help="Also the slow cells and formats that are left out by default.")
@@ -56,9 +58,9 @@ def all_runs(arguments, folder):
     if cells := runnable_cells(arguments):
         yield from Bench(arguments, folder).run(cells)
     formats = arguments.formats or (overhead.FORMATS if arguments.full else ["jsonl"])
-    for name in arguments.workloads or (() if arguments.arms else overhead.SUITES):
-        if name in overhead.SUITES:
-            yield from overhead.SUITES[name](folder, arguments.repeats, formats)
+    for name in arguments.workloads or (() if arguments.arms else SUITES):
+        if name in SUITES:
+            yield from SUITES[name](folder, arguments.repeats, formats)
 
 
 def main():

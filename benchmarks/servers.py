@@ -34,8 +34,8 @@ def tokenizer(model_name, **options):
     return functools.partial(Encoder(spec, spec.model, "completions").encode, fields={})
 
 
-def _spec(**options):
-    return EngineSpec.resolve(EngineOptions.parse(**options), "completions")
+def _spec(task=None, **options):
+    return EngineSpec.resolve(EngineOptions.parse(**options), task or "completions")
 
 
 def _managed(**options):

@@ -31,6 +31,7 @@ def _on_vllm():
     yield "fields: speed ÷ the given order", _speed, ("fields", "best-order", "given-order"), "≥", 2.5
     yield "labels: % of rows with the same label", _same_label, (), "≥", 99
     yield "labels: speed ÷ constrained decoding", _speed, ("labels", "probabilities", "constrained"), "≥", 1.0
+    yield "embed: speed ÷ `LLM.embed`", _speed, ("embed", "ours", "llm-embed"), "≥", 0.85
     for w in _SHARED:
         yield f"computed ÷ floor, {w}", _waste, (w, "ours"), "≤", 1.10
         yield f"the same over two servers, {w}", _waste, (w, "two-servers"), "≤", 1.20
@@ -53,6 +54,7 @@ def _on_the_stand_in():
         yield f"peak memory ÷ (1 GiB + 6 × input), {k200}", _memory, (k200, 1024, 6), "≤", 1
         for w in _LARGE:
             yield f"peak memory ÷ (512 MiB + 2 × input), {w}{suffix}", _memory, (w + suffix, 512, 2), "≤", 1
+    yield "peak memory ÷ (512 MiB + 2 × input), 100,000 vectors", _memory, ("100,000 vectors", 512, 2), "≤", 1
     yield "time with a slow endpoint too ÷ without", _speed, ("one slow", "ours", "two-servers"), "≤", 1.25
     yield "time of a 3-row job ÷ a bare pipeline", _speed, ("3 rows", "bare", "ours"), "≤", 1.3
     yield "the same through the command", _speed, ("3 rows", "bare", "command"), "≤", 1.3

@@ -22,10 +22,18 @@ _CHAT = """
     add_generation_prompt chat_template_kwargs continue_final_message documents include_reasoning
     max_completion_tokens parallel_tool_calls reasoning_effort tool_choice tools top_logprobs
 """
+_EMBED = """
+    add_special_tokens cache_salt dimensions extra_body priority truncate_prompt_tokens truncation_side
+    use_activation user
+"""
 STREAM_FIELDS = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 PROMPT_FIELDS = {"chat": "messages", "completions": "prompt"}
 _JSON_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
-_PARAMETERS = {"chat": frozenset((_COMMON + _CHAT).split()), "completions": frozenset(_COMMON.split())}
+_PARAMETERS = {
+    "chat": frozenset((_COMMON + _CHAT).split()),
+    "completions": frozenset(_COMMON.split()),
+    "embed": frozenset(_EMBED.split()),
+}
 _OURS = frozenset({"model", "prompt", "messages", "stream", "stream_options"})
 
 
@@ -42,7 +50,7 @@ class Request:
     params: Mapping[str, Any] = field(default_factory=dict)
 
 
-def flatten_params(params: Mapping[str, Any], api: Api) -> dict[str, Any]:
+def flatten_params(params: Mapping[str, Any], api: str) -> dict[str, Any]:
     """The request fields that `params` stand for. Refuses unknown names, which vLLM would ignore."""
     known = _PARAMETERS[api]
     for name in params:
@@ -60,7 +68,7 @@ def flatten_params(params: Mapping[str, Any], api: Api) -> dict[str, Any]:
     return {**fields, **extra}
 
 
-def row_params(params: Mapping[str, Any], api: Api) -> dict[str, Any]:
+def row_params(params: Mapping[str, Any], api: str) -> dict[str, Any]:
     """One request's own parameters. A wrong name there is that request's fault, not the job's."""
     try:
         return flatten_params(params, api)

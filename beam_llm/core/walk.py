@@ -7,6 +7,7 @@ integer 1, and "ab" as ["a", "b"]. A walk is built once for a type, so no value 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 Convert = Callable[[Any], Any]
@@ -98,7 +99,9 @@ def _items(type_: pa.DataType, rule: Rule) -> Convert:
 
     def walk(value: Any) -> list[Any]:
         if not isinstance(value, (list, tuple)):
-            raise cannot_store(value, type_)
+            if not (isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind == "f"):
+                raise cannot_store(value, type_)
+            value = value.tolist()  # A vector from `Embed`.
         if size is not None and len(value) != size:
             raise ValueError(f"expected {size} items, got {len(value)}")
         converted: list[Any] = []

@@ -108,6 +108,9 @@ def serve_command(
         **{name.replace("_", "-"): getattr(options, name) for name in options.given(*_OPTION_FLAGS)},
         **chosen,
     }
+    if chosen.get("runner") == "pooling":
+        # vLLM turns the cache on for the models that suit it. Forced on others, it gives wrong vectors.
+        del flags["enable-prefix-caching"]
     notes: tuple[str, ...] = ()
     if options.quantization not in (None, "auto", "none"):
         flags["quantization"] = options.quantization

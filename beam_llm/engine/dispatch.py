@@ -23,10 +23,17 @@ class Dispatcher(Generic[T]):
     Interleaving batches would interleave their prefixes in the cache, so a replica sends one batch
     to its end before it starts the next, and prefers one that goes on with the same prefix. It
     takes over part of another replica's batch only when it would otherwise run dry, and then cuts
-    between prefixes if it can.
+    between prefixes if it can. A list of texts counts as `size_of` requests.
     """
 
-    def __init__(self, replicas: int, limit: int, text_of: Callable[[T], bytes], now: float = 0.0) -> None:
+    def __init__(
+        self,
+        replicas: int,
+        limit: int,
+        text_of: Callable[[T], bytes],
+        now: float = 0.0,
+        size_of: Callable[[T], int] = lambda item: 1,
+    ) -> None:
         self.limits = [limit] * replicas
         self.shares = [limit] * replicas
         """What other processes leave of each window."""
@@ -35,7 +42,7 @@ class Dispatcher(Generic[T]):
         self._sent, self._counted = 0, (now, 0)
         self._rate = math.inf
         """Requests sent in a second, lately. `_counted` has the time and the count when it was measured."""
-        self._text_of = text_of
+        self._text_of, self._size_of = text_of, size_of
         self._batches: deque[deque[T]] = deque()
         self._lanes: list[deque[T]] = [deque() for _ in range(replicas)]
         self._last_sent = [b""] * replicas
@@ -46,7 +53,7 @@ class Dispatcher(Generic[T]):
     def add(self, batch: Iterable[T], *, first: bool = False) -> None:
         if items := deque(batch):
             self._batches.insert(0 if first else len(self._batches), items)
-            self.waiting += len(items)
+            self.waiting += sum(map(self._size_of, items))
             self._fetch_deadline = 0.0
 
     def may_fetch(self, caller: object, now: float) -> bool:
@@ -90,8 +97,8 @@ class Dispatcher(Generic[T]):
         self.limits[replica] = 0
         self._give_back(replica)
 
-    def finish(self, replica: int) -> None:
-        self.in_flight[replica] -= 1
+    def finish(self, replica: int, size: int = 1) -> None:
+        self.in_flight[replica] -= size
 
     def drop_waiting(self, is_dropped: Callable[[T], bool]) -> None:
         def kept(items: deque[T]) -> deque[T]:
@@ -99,15 +106,15 @@ class Dispatcher(Generic[T]):
 
         self._batches = deque(filter(None, map(kept, self._batches)))
         self._lanes = list(map(kept, self._lanes))
-        self.waiting = sum(map(len, [*self._batches, *self._lanes]))
+        self.waiting = sum(self._size_of(item) for each in (*self._batches, *self._lanes) for item in each)
 
     def take(self) -> Iterator[tuple[int, T]]:
         """Everything that may be sent now, each with its replica."""
         while (replica := self._next_replica()) is not None:
-            self.in_flight[replica] += 1
-            self.waiting -= 1
-            self._sent += 1
-            item = self._lanes[replica].popleft()
+            size = self._size_of(item := self._lanes[replica].popleft())
+            self.in_flight[replica] += size
+            self.waiting -= size
+            self._sent += size
             self._last_sent[replica] = self._text_of(item)
             yield replica, item
 

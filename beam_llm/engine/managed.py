@@ -123,6 +123,8 @@ class ManagedServers(Servers):
         check_machine(options, gpus, is_cpu)
         folder = fetch_model(self._model, options.group(ModelOptions), on_progress=self._show_download)
         chosen = {"reasoning-parser": spec.reasoning_parser} if spec.reasoning_parser else {}
+        if spec.is_pooling:
+            chosen["runner"] = "pooling"
         if spec.chat_template:
             template = self._folder / "chat_template.jinja"
             draft = template.with_suffix(f".{os.getpid()}")

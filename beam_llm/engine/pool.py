@@ -15,6 +15,7 @@ import aiohttp
 from beam_llm.core import progress
 from beam_llm.core.errors import EngineError
 from beam_llm.engine.dispatch import Dispatcher
+from beam_llm.engine.lists import in_lists
 from beam_llm.engine.replica import Failures, Replica
 from beam_llm.engine.servers import Requeue, Servers
 from beam_llm.engine.sharing import SYNC_SECS, is_crowded, share_windows
@@ -43,7 +44,8 @@ class Batch:
 @dataclass(eq=False, slots=True)
 class _Request:
     batch: Batch
-    index: int
+    indices: Sequence[int]
+    """Those of the batch's calls that it answers: one, or the members of a list."""
     call: Call
     failures: Failures
     sent_at: float = 0.0
@@ -65,7 +67,7 @@ class Pool:
         self._widest = spec.options.max_in_flight or servers.max_in_flight
         self._timeout = spec.options.request_timeout_secs
         self.dispatcher: Dispatcher[_Request] = Dispatcher(
-            servers.count, self._widest, _body_of, time.monotonic()
+            servers.count, self._widest, _body_of, time.monotonic(), _size_of
         )
         self._in_flight: list[dict[asyncio.Task[None], _Request]] = [{} for _ in indices]
         self._answers: list[list[tuple[float, float]]] = [[] for _ in indices]
@@ -90,7 +92,9 @@ class Pool:
         if self._closed:
             self._fail(EngineError("The engine was stopped."))
             return
-        self.dispatcher.add(_Request(batch, i, call, Failures()) for i, call in enumerate(batch.calls))
+        self.dispatcher.add(
+            _Request(batch, *each, Failures()) for each in in_lists(batch.calls, self._widest)
+        )
         self._share_and_fill()
 
     async def cancel(self, futures: set[Future[None]]) -> None:
@@ -182,7 +186,7 @@ class Pool:
             index, request = work
             try:
                 reply = await self._replicas[index].answer(request.call, request.failures)
-                request.batch.on_reply(request.index, reply)
+                self._deliver(request, reply)
             except Requeue as requeue:
                 self._narrow(index, requeue, request.call)
                 self.dispatcher.add([request], first=True)
@@ -192,15 +196,27 @@ class Pool:
             else:
                 self._note_answer(index, request)
             del self._in_flight[index][task]
-            self.dispatcher.finish(index)
+            self.dispatcher.finish(index, _size_of(request))
             work = self._fill(task)
 
-    def _note_answer(self, index: int, request: _Request) -> None:
-        batch, limits, now = request.batch, self.dispatcher.limits, time.monotonic()
-        batch.left -= 1
+    def _deliver(self, request: _Request, reply: Reply) -> None:
+        batch, indices = request.batch, request.indices
+        if len(indices) > 1 and reply.error:
+            # The server does not say which text is to blame, so each is sent again by itself.
+            alone = (
+                _Request(batch, (i,), batch.calls[i], Failures(request.failures.crashes)) for i in indices
+            )
+            self.dispatcher.add(alone, first=True)
+            return
+        for index, own in zip(indices, reply.value if len(indices) > 1 else (reply,), strict=True):
+            batch.on_reply(index, own)
+        batch.left -= len(indices)
         if not batch.left:
             self._batches.remove(batch)
             batch.done.set_result(None)
+
+    def _note_answer(self, index: int, request: _Request) -> None:
+        limits, now = self.dispatcher.limits, time.monotonic()
         took = now - request.sent_at
         if 0 < limits[index] < self._widest and took < (request.call.timeout or self._timeout) / 4:
             limits[index] += 1
@@ -265,8 +281,7 @@ class Pool:
 
     def _withdraw(self, index: int, tasks: Sequence[asyncio.Task[None]]) -> None:
         for task in tasks:
-            del self._in_flight[index][task]
-            self.dispatcher.finish(index)
+            self.dispatcher.finish(index, _size_of(self._in_flight[index].pop(task)))
             task.cancel()
 
     def _drop(self, batches: set[Batch]) -> set[Batch]:
@@ -284,3 +299,7 @@ class Pool:
 
 def _body_of(request: _Request) -> bytes:
     return request.call.body
+
+
+def _size_of(request: _Request) -> int:
+    return len(request.indices)

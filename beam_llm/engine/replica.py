@@ -192,7 +192,8 @@ class Replica:
         if key not in self._posters:
             assert self._session.connector
             headers = {**self._key.headers, **(call.headers or {})}
-            self._posters[key] = Poster(self._session.connector, key[0] + key[1], headers, call.query or {})
+            url = call.route.url(address.base_url)
+            self._posters[key] = Poster(self._session.connector, url, headers, call.query or {})
         return self._posters[key]
 
     async def _has_crashed(self, address: Address) -> bool:

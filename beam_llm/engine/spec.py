@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from beam_llm.core.errors import ConfigurationError, EngineError
 from beam_llm.core.options import EngineOptions, ModelOptions, ServerOptions
-from beam_llm.core.request import Api
+from beam_llm.engine.abilities import check_task
 from beam_llm.engine.command import template_flag, user_flags
 from beam_llm.engine.reasoning import could_swallow_answers, family_parser
 from beam_llm.engine.servers import describe_model
@@ -69,16 +69,22 @@ class EngineSpec:
     omits_parser: bool = False
     """Whether the server runs without `thinking_format`'s parser, which could swallow the answers."""
     adapters: tuple[Adapter, ...] = ()
+    is_pooling: bool = False
+    """Whether it embeds, scores or classifies, and so generates nothing."""
 
     @classmethod
-    def resolve(cls, options: EngineOptions, api: Api, chat_template: str | None = None) -> Self:
-        """Pins the model, and refuses what could only fail after the engine had started."""
+    def resolve(cls, options: EngineOptions, api: str, chat_template: str | None = None) -> Self:
+        """Pins the model, and refuses what could only fail after the engine had started.
+
+        `api` is the name of a route: "chat", "completions", "embed", "score" or "classify".
+        """
+        is_pooling = api not in ("chat", "completions")
         if options.endpoint:
             if chat_template:
                 raise ConfigurationError(
                     "A chat template would do nothing with endpoint. Start that server with --chat-template."
                 )
-            return cls(options)
+            return cls(options, is_pooling=is_pooling)
         flags = user_flags(options)
         model = resolve_model(options.group(ModelOptions))
         if model.is_adapter:
@@ -86,6 +92,9 @@ class EngineSpec:
             raise ConfigurationError(
                 f'model_name: "{model.name}" is an adapter. Name it in adapters, and give {base} here.'
             )
+        check_task(model, flags, api if is_pooling else "generate")
+        if is_pooling:
+            return cls(options, model, is_pooling=True)
         if api == "chat" and not (model.has_chat_template or chat_template or "chat-template" in flags):
             if (encoder := _chat_encoder(model, flags)) is None:
                 raise no_chat_template(options.model_name)
@@ -130,7 +139,7 @@ class EngineSpec:
     @functools.cached_property
     def thinking_format(self) -> str | None:
         """If replies may hold thinking, the name of the parser that reads it."""
-        if self._named_parser or self.model is None:
+        if self._named_parser or self.model is None or self.is_pooling:
             return None if self.options.reasoning_parser == "none" else self._named_parser
         if self.chat_encoder:
             return _ENCODER_PARSERS[self.chat_encoder]
@@ -151,6 +160,8 @@ class EngineSpec:
             options["reasoning_parser"] = self.reasoning_parser
         if self.adapters:
             options["adapters"] = [adapter.served_name for adapter in self.adapters]
+        if self.is_pooling:
+            options["runner"] = "pooling"
         return _digest([options, self.model and self.model.identity, self.chat_template])
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""`Generate`: rows in, rows out."""
+"""`Generate` and `Embed`: rows in, rows out."""
 
 import dataclasses
 import itertools
@@ -28,11 +28,11 @@ from beam_llm.inference.shuffle import ShuffleByRange
 from beam_llm.inference.stream import AnswerStream, in_their_places, place_of
 from beam_llm.inference.workload import Workload
 from beam_llm.schemas import table_schema
+from beam_llm.tasks.build import PromptTask
+from beam_llm.tasks.embed import EmbedTask
 from beam_llm.tasks.generate import GenerateTask
 from beam_llm.tasks.prompts import columns_read
 from beam_llm.tasks.spec import GenerateSpec
-
-_INPUT = "the input of Generate"
 
 
 class Generate(beam.PTransform):
@@ -44,7 +44,7 @@ class Generate(beam.PTransform):
     Args:
         model_name: A Hugging Face id, a local or `gs://` folder, `models:/name`, or with
             `endpoint`, the name that the server knows.
-        **options: The prompt, sampling, model, engine, batching and output options in
+        **options: The task, prompt, sampling, model, engine, batching and output options in
             docs/options.md, and `checkpoint_path`.
     """
 
@@ -62,10 +62,10 @@ class Generate(beam.PTransform):
         given = table_schema(input_schema)
         # As a stream's, since those may have every batching option.
         workload = Workload.of(self._spec, bounded=False, typed=False)
-        workload.check_columns(given.names, _INPUT)
+        workload.check_columns(given.names, _input_name(workload))
         workload.check_clashes(given.names)
         schema = workload.output_schema(given)
-        for output in (cast(GenerateTask, task).output for task in workload.tasks):
+        for output in (task.output for task in workload.tasks if isinstance(task, GenerateTask)):
             # A formatter that declares no type gets the one that a job would hold it to.
             if output.value_type is None:
                 answer = pa.field(output.name, output.schema.arrow_type if output.schema else pa.string())
@@ -78,7 +78,7 @@ class Generate(beam.PTransform):
             spec.refuse("checkpoint_path", because="in a stream, which the runner checkpoints")
         workload = Workload.of(spec, bounded=elements.is_bounded, typed=False)
         if names := _declared_columns(elements.element_type):
-            workload.check_columns(names, _INPUT)
+            workload.check_columns(names, _input_name(workload))
         root = storage.absolute(spec.checkpoint_path) if spec.checkpoint_path else None
         workload = order_fields(workload, root)
         if root:
@@ -116,6 +116,23 @@ class Generate(beam.PTransform):
             | "RestorePlaces" >> beam.FlatMap(in_their_places)
         )
         return restore_windowing(answered, rows)
+
+
+class Embed(Generate):
+    """`Generate` with `task="embed"`: each row's `model_output` is a NumPy array of float32, or None."""
+
+    def __init__(self, model_name: str, **options: Any) -> None:
+        if options.get("task") not in (None, "embed"):
+            raise ConfigurationError("Embed only embeds. For another task, use Generate.")
+        super().__init__(model_name, **options | {"task": "embed"})
+
+
+def _transform_name(workload: Workload) -> str:
+    return "Embed" if isinstance(workload.tasks[0], EmbedTask) else "Generate"
+
+
+def _input_name(workload: Workload) -> str:
+    return f"the input of {_transform_name(workload)}"
 
 
 def _with_place(
@@ -161,7 +178,7 @@ def _check_columns(blocks: Iterable[Any], workload: Workload) -> Any:
     absent, unused = named - present, present - named
     optional = {name for name in absent if has_requests and not did_you_mean(name, unused)}
     if present and absent - optional:
-        workload.check_columns(sorted(present | optional), _INPUT)
+        workload.check_columns(sorted(present | optional), _input_name(workload))
     return True
 
 
@@ -180,7 +197,7 @@ class _ToRow(beam.DoFn):
         self._workload = workload
         self._text_column = text_column
         self._checked: set[str] = set()
-        read = columns_read(cast(GenerateTask, task).prompter for task in workload.tasks)
+        read = columns_read(cast(PromptTask, task).prompter for task in workload.tasks)
         self._read = None if read is None else (*read, *workload.pk_columns)
 
     def process(self, element: Any) -> Iterator[Any]:
@@ -194,7 +211,8 @@ class _ToRow(beam.DoFn):
             values = dataclasses.asdict(element)
         else:
             raise ConfigurationError(
-                f"Generate takes dicts, rows or text, not {type(element).__name__}. Map it to a dict first."
+                f"{_transform_name(self._workload)} takes dicts, rows or text, not {type(element).__name__}. "
+                "Map it to a dict first."
             )
         if not self._checked.issuperset(values):
             self._workload.check_clashes(values)

@@ -67,6 +67,8 @@ class ResolvedModel:
         prompt_template: A registry model's stored template, as Jinja2.
         output_schema: The JSON Schema of a registry model's answer, unless that is plain text.
         is_adapter: Whether it is a LoRA adapter, which needs a base model to run.
+        pooling: The config of a Sentence Transformers model's pooling module. Empty if its folder is missing.
+        missing_modules: The folders that such a model lists and lacks. Release 0.1 left them out.
     """
 
     name: str
@@ -81,6 +83,8 @@ class ResolvedModel:
     # Names under which the cache finds this model again when its store cannot be reached.
     offline_names: tuple[str, ...] = field(default=(), repr=False, compare=False)
     is_adapter: bool = False
+    pooling: dict[str, Any] | None = field(default=None, repr=False, hash=False)
+    missing_modules: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def has_chat_template(self) -> bool:

@@ -11,9 +11,11 @@ from beam_llm.models.base import ModelFile, ModelStore, ResolvedModel, digest
 from beam_llm.models.transfer import read_small
 
 CONFIG = "config.json"
-MODULES = "modules.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt")
+_MODULES = "modules.json"
+# Other modules, such as Normalize, have no files.
+_MODULES_WITH_FILES = ("Pooling", "Dense")
 _TEMPLATES = "additional_chat_templates"
 # In vLLM's order of preference. It loads the first format that it finds, and no other.
 _WEIGHT_INDEXES = {
@@ -66,11 +68,14 @@ def inspect_model(
     folder = _Folder(name, source, {file.name: file for file in listing if is_safe_name(file.name)}, nearby)
     if not folder.files:
         raise ConfigurationError(f'model_name: "{name}" is missing or empty.')
+    modules = folder.modules()
     if is_adapter := folder.is_adapter():
         config, names = folder.json(ADAPTER_CONFIG), {ADAPTER_CONFIG, folder.adapter_weights()}
     elif CONFIG in folder.files:
         config = folder.json(CONFIG)
-        names = {*folder.weights(), *filter(_is_support, folder.files), *folder.module_files()}
+        # Without these vLLM only warns, and pools in its default way, which gives other vectors.
+        in_modules = (name for name in folder.files if name.startswith(tuple(modules)) and "/." not in name)
+        names = {*folder.weights(), *filter(_is_support, folder.files), *in_modules}
     else:
         raise ConfigurationError(
             f'model_name: "{name}" has no {CONFIG} or {ADAPTER_CONFIG}.{_hint_at_config(folder.files)}'
@@ -78,7 +83,20 @@ def inspect_model(
     files = tuple(folder.files[name] for name in sorted(names))
     if not pinned:
         identity += "@" + digest([(file.name, file.size, file.checksum or file.version) for file in files])
-    return ResolvedModel(name, identity, config, folder.chat_template(), source, files, is_adapter=is_adapter)
+    needed = [path for path, kind in modules.items() if kind in _MODULES_WITH_FILES]
+    missing = tuple(path for path in needed if path + CONFIG not in folder.files)
+    pooling = next((path for path in needed if modules[path] == "Pooling"), None)
+    return ResolvedModel(
+        name,
+        identity,
+        config,
+        folder.chat_template(),
+        source,
+        files,
+        is_adapter=is_adapter,
+        pooling=None if pooling is None else {} if pooling in missing else folder.json(pooling + CONFIG),
+        missing_modules=missing,
+    )
 
 
 def _has_weights_suffix(name: str) -> bool:
@@ -125,15 +143,13 @@ class _Folder:
             raise self._error(f"has a {name} that is not a JSON {'object' if expected is dict else 'array'}")
         return value
 
-    def module_files(self) -> list[str]:
-        """The files in the folders that a Sentence Transformers model lists, such as `1_Pooling`.
-
-        Without them vLLM only warns, and pools in its default way, which gives other vectors.
-        """
-        modules = self.json(MODULES, list) if MODULES in self.files else []
-        paths = [module.get("path") for module in modules if isinstance(module, dict)]
-        folders = tuple(f"{posixpath.normpath(path)}/" for path in paths if isinstance(path, str))
-        return [name for name in self.files if name.startswith(folders) and "/." not in name]
+    def modules(self) -> dict[str, str]:
+        """The folders that a Sentence Transformers model lists, such as `1_Pooling/`, with their classes."""
+        return {
+            f"{posixpath.normpath(module['path'])}/": str(module.get("type")).rpartition(".")[2]
+            for module in (self.json(_MODULES, list) if _MODULES in self.files else [])
+            if isinstance(module, dict) and isinstance(module.get("path"), str)
+        }
 
     def is_adapter(self) -> bool:
         """Trainers may leave the base's config beside an adapter, or an adapter beside a merged model."""

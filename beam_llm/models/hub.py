@@ -39,7 +39,7 @@ from beam_llm.models.base import (
     without_secrets,
 )
 from beam_llm.models.cache import find_cached
-from beam_llm.models.contents import ADAPTER_CONFIG, CONFIG, MODULES, inspect_model
+from beam_llm.models.contents import ADAPTER_CONFIG, CONFIG, inspect_model
 from beam_llm.models.secrets import read_token
 from beam_llm.models.transfer import launch_pauses
 
@@ -122,11 +122,9 @@ def resolve_hub(options: ModelOptions) -> ResolvedModel:
     """Asks the Hub what the revision means now, and falls back on what this machine has."""
     repo, revision = options.model_name, options.revision or "main"
     read_token.cache_clear()  # The secret may have a new version since the last job.
-    if _COMMIT.fullmatch(revision) and (model := _from_own_cache(repo, revision, options)):
-        names = [file.name for file in model.files]
-        # Release 0.1 cached such a model without its modules' folders, so the Hub must list it again.
-        if MODULES not in names or any("/" in name for name in names):
-            return model
+    model = _from_own_cache(repo, revision, options) if _COMMIT.fullmatch(revision) else None
+    if model and not model.missing_modules:
+        return model
     if constants.HF_HUB_OFFLINE:
         if model := _from_either_cache(repo, revision, options):
             return model
@@ -170,7 +168,10 @@ def _list_files(repo: str, revision: str, token: str | None) -> tuple[str, list[
 
 
 def _from_either_cache(repo: str, revision: str, options: ModelOptions) -> ResolvedModel | None:
-    return _from_own_cache(repo, revision, options) or _from_standard_cache(repo, revision, options)
+    own = _from_own_cache(repo, revision, options)
+    if own and not own.missing_modules:
+        return own
+    return _from_standard_cache(repo, revision, options) or own
 
 
 def _from_own_cache(repo: str, revision: str, options: ModelOptions) -> ResolvedModel | None:

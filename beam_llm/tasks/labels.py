@@ -19,7 +19,7 @@ from beam_llm.tasks.generate import EncodedFields, GenerateTask
 from beam_llm.tasks.label_tokens import LabelTokens, check_choices, label_tokens
 from beam_llm.tasks.spec import GenerateSpec
 
-_PROBABILITIES_TYPE = pa.list_(pa.struct([("choice", pa.string()), ("probability", pa.float64())]))
+PROBABILITIES_TYPE = pa.list_(pa.struct([("choice", pa.string()), ("probability", pa.float64())]))
 # Request fields that shape or constrain sampling, or that this task sets itself.
 _CONFLICTING = frozenset(
     """
@@ -59,7 +59,7 @@ class LabelTask(GenerateTask):
         self._tokens: LabelTokens | None = None
 
     def fields(self) -> list[pa.Field]:
-        return [*super().fields(), pa.field(f"{self.output.name}_probabilities", _PROBABILITIES_TYPE)]
+        return [*super().fields(), pa.field(f"{self.output.name}_probabilities", PROBABILITIES_TYPE)]
 
     def encode_fields(self, params: Mapping[str, Any]) -> EncodedFields:
         if names := _conflicts(params):

@@ -9,10 +9,16 @@ from typing import Any
 
 from beam_llm.core.errors import ConfigurationError, did_you_mean
 from beam_llm.core.options import OutputOptions, PromptOptions, SamplingOptions
+from beam_llm.tasks.task_options import TaskOptions
 
 PROMPT_OPTIONS = frozenset(
-    {*PromptOptions.model_fields, *SamplingOptions.model_fields, *OutputOptions.model_fields, "field_columns"}
-    - {"output_column", "pk_column", "keep_columns"}
+    {
+        *PromptOptions.model_fields,
+        *SamplingOptions.model_fields,
+        *OutputOptions.model_fields,
+        "field_columns",
+    }.union(TaskOptions.model_fields)
+    - {"output_column", "pk_column", "keep_columns", "task"}
 )
 _SYSTEM = {"system_prompt", "system_prompt_file"}
 _CHAT_TEMPLATE = {"chat_template", "chat_template_file"}

@@ -20,6 +20,7 @@ from beam_llm.core.options import (
 from beam_llm.core.texts import read_text
 from beam_llm.engine import hardware
 from beam_llm.tasks.several import PROMPT_OPTIONS, check_names, naming_prompt, read_prompts, with_defaults
+from beam_llm.tasks.task_options import TaskOptions, unused_options
 
 if TYPE_CHECKING:
     from beam_llm.tasks.base import Task
@@ -52,6 +53,7 @@ class GenerateSpec(
     SamplingOptions,
     SharingOptions,
     PromptOptions,
+    TaskOptions,
 ):
     title = "Resume"
 
@@ -61,6 +63,7 @@ class GenerateSpec(
 
     @model_validator(mode="after")
     def _check_generate(self) -> Self:
+        self.refuse(*unused_options(self.task), because=f'with task="{self.task}"')
         if self.prompts:
             self.refuse("output_column", because="with prompts, whose names are the output columns")
             self.prompt_specs()
@@ -74,7 +77,7 @@ class GenerateSpec(
             self.refuse("tools", *several, because="without an output_formatter to read the result")
         if self.api == "completions":
             self.refuse("tools", because='with api="completions"')
-        if self.max_model_len and self.max_new_tokens >= self.max_model_len:
+        if self.task == "generate" and self.max_model_len and self.max_new_tokens >= self.max_model_len:
             raise ConfigurationError(
                 f"max_new_tokens ({self.max_new_tokens}) leaves no room for a prompt in max_model_len "
                 f"({self.max_model_len}). Lower the first or raise the second."

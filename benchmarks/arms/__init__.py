@@ -32,16 +32,17 @@ _FUNCTIONS = {
     "given-order": "ours.given_order",
     "probabilities": "ours.label_probabilities",
     "constrained": "ours.constrained_labels",
+    "embed": "ours.embed",
 }
 
 
-def run_arm(arm, input_path, model_name, urls, keep=None):
+def run_arm(arm, input_path, model_name, urls, keep=None, output_name="out.jsonl"):
     """The arm's seconds and its peak memory in bytes. Raises unless every row came out once.
 
     An input in another format has its rows beside it as JSON Lines. `keep` is a path for the output.
     """
     with tempfile.TemporaryDirectory() as folder:
-        output, figures = Path(folder, "out.jsonl"), Path(folder, "figures.json")
+        output, figures = Path(folder, output_name), Path(folder, "figures.json")
         arguments = json.dumps([arm, str(figures), str(input_path), str(output), model_name, urls])
         code = "import sys, benchmarks.arms as arms; arms.main(sys.argv[1])"
         with Path(folder, "log").open("w+") as log:
@@ -87,6 +88,11 @@ def main(arguments):
 
 
 def read_rows(path):
+    if Path(path).suffix == ".parquet":
+        import pyarrow.parquet
+
+        yield from pyarrow.parquet.read_table(path, columns=["prompt"]).to_pylist()
+        return
     with open(path, encoding="utf-8") as lines:
         yield from map(json.loads, lines)
 

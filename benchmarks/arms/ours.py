@@ -29,6 +29,10 @@ def checkpointed_job(input_path, *task):
     job(input_path, *task, checkpoint_path=Path(input_path).with_suffix(".checkpoint"))
 
 
+def embed(input_path, output_path, model_name, urls):
+    beam_llm.run_inference(input_path, model_name, output_path, endpoint=urls, task="embed", max_error_rate=0)
+
+
 def four_prompts(*task):
     job(*task, prompts={name: {"prompt_template": text} for name, text in features.PROMPTS.items()})
 

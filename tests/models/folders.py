@@ -11,7 +11,15 @@ WEIGHTS = "model.safetensors"
 WEIGHT_BYTES = 300_000
 # The files that Sentence Transformers adds to a model. It leaves the last module's folder empty.
 MODULES = {
-    "modules.json": [{"path": path} for path in ("", "1_Pooling", "./2_Dense/", "3_Normalize")],
+    "modules.json": [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"}
+        for path, kind in {
+            "": "Transformer",
+            "1_Pooling": "Pooling",
+            "./2_Dense/": "Dense",
+            "3_Normalize": "Normalize",
+        }.items()
+    ],
     "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
     "2_Dense/config.json": {"out_features": 4},
     "2_Dense/model.safetensors": b"dense",

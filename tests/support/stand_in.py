@@ -6,10 +6,13 @@ and `--fault` picks a way to fail at start-up.
 
 import argparse
 import asyncio
+import base64
+import hashlib
 import json
 import math
 import os
 import re
+import struct
 import subprocess
 import sys
 import threading
@@ -21,6 +24,9 @@ from aiohttp import web
 
 MODEL = "stand-in"
 MAX_MODEL_LEN = 2048
+DIMENSIONS = 384
+# As the last byte of a float32, each of these makes a small number.
+_EXPONENTS = bytes([0x3C, 0x3D, 0xBC, 0xBD] * 64)
 STARTUP_LOGS = {
     "memory": "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.",
     "context": "ValueError: To serve at least one request with the model's max seq len (131072), "
@@ -35,7 +41,26 @@ STARTUP_LOGS = {
 def prompt_text(body):
     if "messages" in body:
         return "\n".join(str(message.get("content")) for message in body["messages"])
-    return body["prompt"]
+    return body["prompt"] if "prompt" in body else "\n".join(texts_of(body))
+
+
+def texts_of(body):
+    """A request's prompt, or each text of its list. A query and its document are one text."""
+    lists = [body[name] for name in ("input", "queries", "documents") if name in body]
+    if not lists:
+        return [prompt_text(body)]
+    return list(map("\n".join, zip(*([x] if isinstance(x, str) else x for x in lists), strict=True)))
+
+
+def vector_of(text, dimensions=DIMENSIONS):
+    """As little-endian float32. A text with "!NAN" gets NaN."""
+    data = bytearray(hashlib.shake_128(text.encode()).digest(4 * dimensions))
+    data[3::4] = data[3::4].translate(_EXPONENTS)
+    return b"\xff" * len(data) if "!NAN" in text else bytes(data)
+
+
+def score_of(text):
+    return len(text) / 10 - 2
 
 
 def answer_to(text):
@@ -98,12 +123,12 @@ class StandIn:
 
     @property
     def prompts(self):
-        return [prompt_text(body) for body in self.requests]
+        return [text for body in self.requests for text in texts_of(body)]
 
     def app(self):
         app = web.Application(client_max_size=2**28)
-        app.router.add_post("/v1/completions", self._generate)
-        app.router.add_post("/v1/chat/completions", self._generate)
+        for path in ("/v1/completions", "/v1/chat/completions", "/v1/embeddings", "/score", "/classify"):
+            app.router.add_post(path, self._generate)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/health", self._health)
@@ -182,6 +207,8 @@ class StandIn:
             if self.answered >= self.quota:
                 await asyncio.sleep(3600)
             self.answered += 1
+            if "completions" not in request.path:
+                return web.json_response(self._pooled(body, request.path))
             if body.get("stream"):
                 return await self._stream(body, request)
             return web.json_response(self._reply(body, outcome or {}))
@@ -189,14 +216,14 @@ class StandIn:
             self._in_flight -= 1
 
     def _refusal(self, body, request):
-        text = prompt_text(body)
+        texts = texts_of(body)
         if body["model"] not in (self.model, *self.adapters):
             return error(404, f"The model `{body['model']}` does not exist.", "NotFoundError", "model")
-        if not text:
+        if not all(texts):
             return error(400, "The decoder prompt cannot be empty")
         if len(body.get("logprob_token_ids", ())) > 128:
             return error(400, "Requested logprob_token_ids is over the maximum of 128")
-        if len(text) // 4 >= self.max_model_len:
+        if max(map(len, texts)) // 4 >= self.max_model_len:
             message = f"This model's maximum context length is {self.max_model_len} tokens."
             return error(400, message, param="input_tokens")
         return None
@@ -238,6 +265,29 @@ class StandIn:
             for i in range(body.get("n", 1))
         ]
         return {**self._header(body, ""), "choices": choices, "usage": self._usage(text, min(length, limit))}
+
+    def _pooled(self, body, path):
+        def result(text):
+            if path == "/score":
+                return {"object": "score", "score": score_of(text)}
+            if path == "/classify":
+                logits = [0, score_of(text)]
+                probs = [math.exp(each) / sum(map(math.exp, logits)) for each in logits]
+                label = "long" if probs[1] > probs[0] else "short"
+                return {"label": label, "probs": probs if body.get("use_activation", True) else logits}
+            vector = vector_of(text, size := body.get("dimensions", DIMENSIONS))
+            if body.get("encoding_format") == "base64":
+                return {"object": "embedding", "embedding": base64.b64encode(vector).decode()}
+            return {"object": "embedding", "embedding": struct.unpack(f"<{size}f", vector)}
+
+        texts = texts_of(body)
+        tokens = sum(len(text) // 4 + 1 for text in texts)
+        return {
+            **self._header(body, ""),
+            "object": "list",
+            "data": [{"index": index, **result(text)} for index, text in enumerate(texts)],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0},
+        }
 
     async def _stream(self, body, request):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
