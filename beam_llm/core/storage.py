@@ -12,7 +12,7 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
@@ -20,9 +20,10 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 from beam_llm.core.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from beam_llm.core.object_stores import ObjectStore
+    from beam_llm.core.stores.base import Buckets, Store
 
 WILDCARD = re.compile(r"[*?\[]")
+HUB_DATASETS = "hf://datasets/"
 
 
 class File(NamedTuple):
@@ -43,11 +44,16 @@ def absolute(path: str) -> str:
 
 
 def table_path(path: str) -> str:
-    """As `absolute`, for an input or output, which must be local or in Cloud Storage."""
+    """As `absolute`, for an input or output, which must be local or in a bucket."""
     if is_local(found := absolute(path)):
         return found
-    if not re.match(r"gs://[^/]+", path):
-        raise ConfigurationError(f"{path} is neither a local path nor gs://bucket/name.")
+    if re.match(r"\w+://[^/]*:[^@]*@", path):
+        raise ConfigurationError("a table's URL must hold no credentials. Put them in the environment.")
+    if not re.match(r"(gs|s3)://[^/]+", path):
+        raise ConfigurationError(
+            f"{path} is not a local path, gs://bucket/name or s3://bucket/name. "
+            f"Input files may also be {HUB_DATASETS}org/name."
+        )
     return path
 
 
@@ -62,7 +68,7 @@ def explained(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        from beam_llm.core.object_stores import describe_refusal
+        from beam_llm.core.stores import describe_refusal
 
         if (cause := describe_refusal(error)) is None:
             raise
@@ -86,7 +92,9 @@ def exists(path: str) -> bool:
 
 
 def all_exist(paths: Sequence[str]) -> bool:
-    return _store(paths[0]).all_exist(paths) if paths and not is_local(paths[0]) else all(map(exists, paths))
+    return (
+        _buckets(paths[0]).all_exist(paths) if paths and not is_local(paths[0]) else all(map(exists, paths))
+    )
 
 
 def match(pattern: str) -> list[File]:
@@ -180,14 +188,13 @@ def check_writable(probe: str) -> None:
         with tempfile.TemporaryFile(buffering=0, dir=next(filter(Path.exists, Path(probe).parents))) as file:
             file.write(b"\n")
     else:
-        write(probe, b"\n")
-        remove(probe)
+        _buckets(probe).check_writable(probe)
 
 
 def concatenate(sources: Sequence[str], target: str) -> None:
     """Cloud Storage joins the files itself, and leaves intermediate ones beside `target`."""
     if not is_local(target):
-        _store(target).concatenate(sources, target)
+        _buckets(target).concatenate(sources, target)
         return
     with create(target) as joined:
         for source in sources:
@@ -198,12 +205,24 @@ def concatenate(sources: Sequence[str], target: str) -> None:
 def publish(sources: Mapping[str, str]) -> None:
     """Gives each key the contents of its value, in one step for each file. The sources may not remain."""
     if sources and not is_local(first := next(iter(sources))):
-        _store(first).copy(sources)
+        _buckets(first).copy(sources)
         return
     for target, source in sources.items():
         if os.path.exists(target):
             shutil.copymode(target, source)
+        elif not os.path.isdir(folder := os.path.dirname(target)):
+            os.makedirs(folder, exist_ok=True)
         os.replace(source, target)
+
+
+def replace(target: str, source: File, expected: File | None) -> bool:
+    """Publishes `source` unless the target is no longer `expected`. In a bucket, that is one step."""
+    if not is_local(target):
+        found, tag = _buckets(target).head(target)
+        return found == expected and _buckets(target).copy_if(source, target, tag)
+    if is_unchanged := stat(target) == expected:
+        publish({target: source.path})
+    return is_unchanged
 
 
 def remove(*paths: str) -> None:
@@ -232,17 +251,23 @@ def make_private_folder(path: str | Path) -> None:
 
 
 @contextmanager
-def locked(folder: str) -> Iterator[None]:
-    """Keeps other commits out of a local folder. Locks the folder itself, so as to leave no file."""
-    if not is_local(folder):
-        yield
+def locked(path: str) -> Iterator[Callable[[], None]]:
+    """Keeps other commits out. Gives a function that raises `JobError` if the lock has been lost.
+
+    In a bucket the lock is the object at `path`. Locally it is that path's folder, so as to leave no file.
+    """
+    if not is_local(path):
+        from beam_llm.core.stores.lease import Lease
+
+        with Lease(_buckets(path), path) as lease:
+            yield lease.confirm
         return
-    os.makedirs(folder, exist_ok=True)
+    os.makedirs(folder := os.path.dirname(path), exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         with suppress(OSError):  # Some network file systems cannot lock a folder.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+        yield lambda: None
     finally:
         os.close(descriptor)
 
@@ -268,7 +293,13 @@ def _make_folders(folder: Path, mode: int) -> None:
         folder.mkdir(mode, exist_ok=True)
 
 
-def _store(url: str) -> "ObjectStore":
-    from beam_llm.core.object_stores import CloudStorage, ObjectStore
+def _store(url: str) -> "Store":
+    from beam_llm.core.stores import store_for
 
-    return CloudStorage() if url.startswith("gs://") else ObjectStore()
+    return store_for(url)
+
+
+def _buckets(url: str) -> "Buckets":
+    from beam_llm.core.stores import buckets_for
+
+    return buckets_for(url)

@@ -15,9 +15,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-_LFS_SUFFIXES = (".safetensors", ".bin", ".pt", ".onnx", ".gguf")
-_API = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(?:/(?P<call>revision|tree)/(?P<revision>[^/]+))?/?")
-_FILE = re.compile(r"(?P<cdn>/cdn)?/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<name>.+)")
+_LFS_SUFFIXES = (".safetensors", ".bin", ".pt", ".onnx", ".gguf", ".parquet")
+_API = re.compile(
+    r"/api/(?:models|(?P<kind>datasets))/(?P<repo>[^/]+/[^/]+)"
+    r"(?:/(?P<call>revision|tree)/(?P<revision>[^/]+)(?:/(?P<folder>.+))?)?/?"
+)
+_FILE = re.compile(
+    r"(?P<cdn>/cdn)?(?:/(?P<kind>datasets))?/(?P<repo>[^/]+/[^/]+)"
+    r"/resolve/(?P<revision>[^/]+)/(?P<name>.+)"
+)
 
 
 def _hash(path, hasher):
@@ -35,6 +41,10 @@ def _describe(name, path):
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{sha256}\nsize {size}\n".encode()
     oid = hashlib.sha1(b"blob %d\0" % len(pointer) + pointer).hexdigest()
     return entry | {"oid": oid, "lfs": {"oid": sha256, "size": size, "pointerSize": len(pointer)}}
+
+
+def _repo_name(match):
+    return f"datasets/{match['repo']}" if match["kind"] else match["repo"]
 
 
 @dataclass
@@ -72,7 +82,10 @@ class Hub:
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
 
     def add(self, repo, folder, *, revision="main", token=None):
-        """Commits the folder's files, and returns the commit. With `token`, the model is gated."""
+        """Commits the folder's files, and returns the commit. With `token`, it is gated.
+
+        A data set's `repo` is `datasets/org/name`.
+        """
         paths = {p.relative_to(folder).as_posix(): p for p in sorted(Path(folder).rglob("*")) if p.is_file()}
         files = {name: (path, _describe(name, path)) for name, path in paths.items()}
         commit = hashlib.sha1(json.dumps([entry for _, entry in files.values()]).encode()).hexdigest()
@@ -125,7 +138,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server.hub, urlsplit(self.path).path
         hub.requests.append(path)
         match = _API.fullmatch(path) or _FILE.fullmatch(path)
-        if not match or not (repo := hub.repos.get(match["repo"])):
+        if not match or not (repo := hub.repos.get(_repo_name(match))):
             # The Hub does not tell a stranger whether a private model exists.
             return self._refuse(401, "RepoNotFound")
         revision = unquote(match["revision"] or "main")
@@ -138,13 +151,21 @@ class _Handler(BaseHTTPRequestHandler):
         if hub.faults.get("api"):
             return self._start(hub.faults["api"].pop(0), 0, {})
         if match["call"] == "tree":
-            return self._json([entry for _, entry in files.values()])
+            return self._tree(files, unquote(match["folder"] or ""))
         siblings = [{"rfilename": name} for name in files]
         return self._json(
             {"id": match["repo"], "sha": commit, "gated": bool(repo.token), "siblings": siblings}
         )
 
     do_HEAD = do_GET
+
+    def _tree(self, files, folder):
+        start = f"{folder}/" if folder else ""
+        names = [name for name in files if name.startswith(start)]
+        if not names:
+            return self._refuse(404, "EntryNotFound")
+        is_recursive = "recursive=true" in self.path.lower()
+        return self._json([files[name][1] for name in names if is_recursive or "/" not in name[len(start) :]])
 
     def _resolve(self, match, repo, commit):
         name = unquote(match["name"])
@@ -155,9 +176,8 @@ class _Handler(BaseHTTPRequestHandler):
         path, entry = repo.commits[commit][name]
         headers = {"X-Repo-Commit": commit, "ETag": f'"{entry.get("lfs", entry)["oid"]}"'}
         if "lfs" in entry and not match["cdn"]:
-            target = (
-                f"{self.server.hub.url}/cdn/{match['repo']}/resolve/{commit}/{quote(name)}?Signature=signed"
-            )
+            target = f"{self.server.hub.url}/cdn/{_repo_name(match)}/resolve/{commit}/{quote(name)}"
+            target += "?Signature=signed"
             linked = {"Location": target, "X-Linked-ETag": headers["ETag"], "X-Linked-Size": entry["size"]}
             return self._start(302, 0, headers | linked)
         if self.command == "HEAD":

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
 
 if TYPE_CHECKING:
@@ -34,16 +35,28 @@ _COLUMN_RULES = {
 def table_root(path: TablePath) -> str:
     """The one spelling of a table's folder: absolute, with no links and no final slash."""
     text = os.fspath(path).removeprefix("file://")
-    if not text or ("://" in text and not re.match(r"gs://[^/]", text)):
+    if not text or ("://" in text and not re.match(r"(gs|s3)://[^/]", text)):
         raise ConfigurationError(
-            f'"{text}" cannot be a Delta table. Give a local folder or gs://BUCKET/FOLDER.'
+            f'"{text}" cannot be a Delta table. Give a local folder, gs://BUCKET/FOLDER or s3://BUCKET/FOLDER.'
         )
-    root = text.rstrip("/") if "://" in text else os.path.realpath(os.path.expanduser(text))
+    root = (
+        storage.table_path(text).rstrip("/") if "://" in text else os.path.realpath(os.path.expanduser(text))
+    )
     if found := re.search(r"%[0-9A-Fa-f]{2}|[?#*\[\]^|\\]", root):
         raise ConfigurationError(
             f'delta-rs misreads a path that holds "{found[0]}", as {root} does. Use another folder.'
         )
     return root
+
+
+def storage_options(root: str) -> dict[str, str]:
+    """For each call that gives delta-rs a path. They may hold credentials, so never keep them."""
+    if storage.is_local(root):
+        return {}
+    from beam_llm.core.stores import buckets_for
+
+    with storage.explained(f"open delta:{root}"):
+        return buckets_for(root).delta_options(root)
 
 
 def open_table(root: str, version: int | None = None) -> "DeltaTable | None":
@@ -52,7 +65,7 @@ def open_table(root: str, version: int | None = None) -> "DeltaTable | None":
     from deltalake.exceptions import DeltaError, TableNotFoundError
 
     try:
-        return DeltaTable(root, version=version)
+        return DeltaTable(root, version=version, storage_options=storage_options(root))
     except TableNotFoundError:
         return None
     except (DeltaError, OSError) as error:

@@ -14,8 +14,8 @@ class Ledger:
     about to publish, and whoever comes after a crash looks at them to learn whether it got through.
     """
 
-    def __init__(self, path: str, scratch: str) -> None:
-        self._path, self._scratch = path, scratch
+    def __init__(self, path: str, scratch: str, confirm_lock: Callable[[], None]) -> None:
+        self._path, self._scratch, self.confirm_lock = path, scratch, confirm_lock
         self._tokens: list[str] = []
         self._pending: dict[str, int] = {}
         """The size, by name, that the last token's files will have. Empty once they are known to."""
@@ -57,6 +57,7 @@ class Ledger:
             self.finish()
 
     def _save(self) -> None:
+        self.confirm_lock()
         if not self._tokens:
             storage.remove(self._path)
             return

@@ -7,7 +7,7 @@ import io
 import os
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, cast
 
 import apache_beam as beam
@@ -64,7 +64,9 @@ class FileSink(Sink):
 
     def check(self, write: Write) -> None:
         if write.partition_by:
-            raise ConfigurationError("partition_by would do nothing for files. Write to delta:PATH instead.")
+            raise ConfigurationError(
+                f"partition_by would do nothing for {self.name}. Write Parquet to a folder, or delta:PATH."
+            )
         if write.operation == "append" and self._format == "json" and not self._sharded:
             raise ConfigurationError(f"cannot append to the JSON array {self.name}. Write .jsonl instead.")
         try:
@@ -105,8 +107,8 @@ class FileSink(Sink):
 
     def commit(self, staged: Sequence[Staged], write: Write) -> None:
         parts: list[File] = sorted(item.receipt for item in staged)
-        with storage.locked(self._folder or "/"):
-            ledger = self._ledger(write)
+        with storage.locked(f"{self._hidden}.lock") as confirm_lock:
+            ledger = self._ledger(write, confirm_lock)
             ledger.recover(self._existing, sharded=self._sharded)
             existing = self._existing()
             if not existing:
@@ -114,24 +116,27 @@ class FileSink(Sink):
             if write.token in ledger:
                 self.warn_committed(write)
                 return
-            if write.operation == "append":
+            if write.operation != "overwrite":
                 self._append(parts, existing, ledger, write)
                 return
-            self._overwrite(parts, existing, write)
+            self._overwrite(parts, existing, ledger, write)
             if write.token != write.attempt:  # Only a name that the user chose can come again.
                 ledger.begin(write.token, {})
 
     def clean_up(self, write: Write) -> None:
         storage.remove_folder(self._staging(write))
 
-    def _overwrite(self, parts: list[File], existing: list[File], write: Write) -> None:
+    def _overwrite(self, parts: list[File], existing: list[File], ledger: Ledger, write: Write) -> None:
         # A repeated commit may find its parts cleaned up, and an output that is newer than they were.
         gone = parts and not self._sharded and not storage.stat(parts[0].path)
         if gone and existing and existing[0].modified >= max(part.modified for part in parts):
             return
         moves = self._prepare(parts, write)
-        self._publish(moves)
-        storage.remove(*(file.path for file in existing if file.path not in moves))
+        if self._sharded:
+            self._publish_shards(moves, ledger)
+            storage.remove(*(file.path for file in existing if file.path not in moves))
+        else:
+            storage.publish({self._path: moves[self._path].path})
 
     def _append(self, parts: list[File], existing: list[File], ledger: Ledger, write: Write) -> None:
         self._check_append(write)
@@ -139,11 +144,12 @@ class FileSink(Sink):
             moves = {}
         else:
             moves = self._prepare(parts, write, next((file for file in existing if file.size), None))
-        if not self._sharded and self._existing() != existing:
-            raise JobError(f"another job wrote {self.name} during this commit. Run this one again.")
         ledger.begin(write.token, {target.rpartition("/")[2]: file.size for target, file in moves.items()})
         try:
-            self._publish(moves)
+            if self._sharded:
+                self._publish_shards(moves, ledger)
+            elif moves and not storage.replace(self._path, moves[self._path], next(iter(existing), None)):
+                raise JobError(f"another job wrote {self.name} during this commit. Run this one again.")
         except Exception:
             ledger.recover(self._existing, sharded=self._sharded)
             raise
@@ -156,12 +162,15 @@ class FileSink(Sink):
             return {self._path: self._join(parts, write, earlier)}
         run = hashlib.sha256(write.attempt.encode()).hexdigest()[:12]
         moves = {
-            f"{self._folder}/{self._prefix}{run}-{number:05}{self._suffix}": part
+            f"{self._folder_of(part, write)}/{self._prefix}{run}-{number:05}{self._suffix}": part
             for number, part in enumerate(parts or [self._join([], write, None)])
         }
         there = {file.path for file in self._existing()}  # From an earlier try at this commit.
         self._require([part for target, part in moves.items() if target not in there])
         return moves
+
+    def _folder_of(self, part: File, write: Write) -> str:
+        return self._folder
 
     def _require(self, parts: list[File]) -> None:
         if not storage.all_exist([part.path for part in parts]):
@@ -192,16 +201,14 @@ class FileSink(Sink):
         storage.concatenate(sources + piece("tail", frame.tail), path)
         return cast(File, storage.stat(path))
 
-    def _publish(self, moves: dict[str, File]) -> None:
-        """Moves the files into place. If a shard fails, puts back the others."""
+    def _publish_shards(self, moves: dict[str, File], ledger: Ledger) -> None:
+        """Moves the files into place. If one fails, puts back the others."""
         sources = {target: file.path for target, file in moves.items()}
-        if not self._sharded:
-            storage.publish(sources)
-            return
         for file in self._existing():
             sources.pop(file.path, None)
         try:
             storage.publish(sources)
+            ledger.confirm_lock()
         except Exception:
             moved = [file.path for file in self._existing() if file.path in sources]
             storage.publish({sources[target]: target for target in moved})
@@ -214,8 +221,8 @@ class FileSink(Sink):
         found = storage.starting_with(f"{self._folder}/{self._prefix}")
         return [file for file in found if self.replaces(file.path)]
 
-    def _ledger(self, write: Write) -> Ledger:
-        return Ledger(f"{self._hidden}.commits", f"{self._staging(write)}/ledger")
+    def _ledger(self, write: Write, confirm_lock: Callable[[], None] = lambda: None) -> Ledger:
+        return Ledger(f"{self._hidden}.commits", f"{self._staging(write)}/ledger", confirm_lock)
 
     def _staging(self, write: Write) -> str:
         return f"{self._hidden}.staging-{write.attempt}"
@@ -285,6 +292,6 @@ def _output_format(path: str) -> str:
     if format_ not in WRITERS or not path.lower().replace(".ndjson", ".jsonl").endswith(ending):
         raise ConfigurationError(
             f"the name of {path} does not tell a format. End it in .jsonl, .json, .csv or .tsv, each with or "
-            "without .gz, or in .parquet. For a Delta table, write delta:PATH."
+            "without .gz, or in .parquet. For a Delta table, write delta:PATH, or uc://catalog.schema.table."
         )
     return str(format_)

@@ -1,16 +1,12 @@
 """Files as a job's input."""
 
 import contextlib
-import os
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import apache_beam as beam
 import pyarrow as pa
-from apache_beam.pvalue import TaggedOutput
 
 from beam_llm.connectors.base import Source, equal_runs
-from beam_llm.connectors.files import chunks
 from beam_llm.connectors.files.csv_layout import check_delimiter
 from beam_llm.connectors.files.decoding import check_encoding
 from beam_llm.connectors.files.documents import DocumentReader
@@ -24,6 +20,9 @@ from beam_llm.core import progress, storage
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, did_you_mean
 from beam_llm.core.storage import File
+
+if TYPE_CHECKING:
+    import apache_beam as beam
 
 _OPTIONS = {
     "jsonl": ("input_schema", "encoding"),
@@ -59,9 +58,16 @@ class FileSource(Source):
         text_column: str = "prompt",
     ) -> None:
         self.name = pattern
-        self._pattern = storage.table_path(pattern)
         with storage.explained(f"read {pattern}"):
-            files = _find(pattern)
+            if pattern.startswith(storage.HUB_DATASETS):
+                from beam_llm.core.stores.hub import pin
+
+                # A run that is resumed after a new commit must still find its checkpoint.
+                self._identity = pattern
+                self.name = self._pattern = pin(pattern)
+            else:
+                self._identity = self._pattern = storage.table_path(pattern)
+            files = _find(self._pattern, self.name)
             self._listing = Listing(self._pattern, files)
             format_ = input_format or _common_format(files)
             _refuse_idle(
@@ -99,11 +105,11 @@ class FileSource(Source):
         return self._listing.digest
 
     def splits(self, limit: int | None) -> Iterator[tuple[File, Any]]:
-        return _cut(self._listing.files(), self._reader, limit)
+        return cut(self._listing.files(), self._reader, limit)
 
     def read_split(self, split: tuple[File, Any]) -> Iterator[Block]:
         file, piece = split
-        with contextlib.nullcontext() if self._reader.is_loaded(piece) else _unchanged(file):
+        with contextlib.nullcontext() if self._reader.is_loaded(piece) else unchanged(file):
             for block in self._reader.blocks(piece):
                 yield add_partitions(block, file.path, self.partitions)
 
@@ -112,7 +118,7 @@ class FileSource(Source):
         files = self._listing.files()
         if isinstance(self._reader, ParquetReader) and len(files) < count:
             return super().sections(count)
-        return [self._read_splits(_cut(run, self._reader, None)) for run in equal_runs(files, count)]
+        return [self._read_splits(cut(run, self._reader, None)) for run in equal_runs(files, count)]
 
     def estimate_rows(self, row_bytes: float) -> int:
         files = self._listing.files()
@@ -121,73 +127,33 @@ class FileSource(Source):
             row_bytes = sum(file.size for file in sample_files(files)) / max(rows, 1)
         return round(sum(file.size for file in files) / row_bytes)
 
-    def _list_splits(self, limit: int | None) -> beam.PTransform:
+    def _list_splits(self, limit: int | None) -> "beam.PTransform":
+        from beam_llm.connectors.files.cutting import CutFiles  # Reading without a pipeline needs no Beam.
+
         if limit is not None:  # It counts across files, so one worker goes through them in order.
             return super()._list_splits(limit)
-        return "Cut" >> _CutFiles(self._listing, self._reader)
+        return "Cut" >> CutFiles(self._listing, self._reader)
 
     def identity(self) -> str:
-        return self._pattern
+        return self._identity
 
     def places(self) -> Sequence[str]:
         return [storage.canonical(file.path) for file in self._listing.files()]
 
 
-class _CutFiles(beam.PTransform):
-    """Cuts files in parallel. A large text file is also cut in parallel within itself: see `chunks`."""
-
-    def __init__(self, listing: Listing, reader: Reader) -> None:
-        super().__init__()
-        self._listing, self._reader = listing, reader
-
-    def expand(self, begin: Any) -> Any:
-        listing, reader = self._listing, self._reader
-        files = begin | beam.Impulse() | "List" >> beam.FlatMap(lambda _: listing.files()) | beam.Reshuffle()
-        if not isinstance(reader, TextReader) or max(f.size for f in listing.files()) <= chunks.CHUNK_BYTES:
-            return files | "Whole" >> beam.FlatMap(lambda file: _cut([file], reader, None))
-        planned = files | "Plan" >> beam.FlatMap(_plan, reader).with_outputs("chunks", main="pieces")
-        spans = (
-            planned.chunks
-            | "Spread" >> beam.Reshuffle()
-            | "Count" >> beam.MapTuple(_count)
-            | beam.GroupByKey()
-            | "Stitch" >> beam.FlatMapTuple(_stitch)
-        )
-        return (planned.pieces, spans) | beam.Flatten()
-
-
-def _plan(file: File, reader: TextReader) -> Iterator[Any]:
-    with _unchanged(file):
-        planned = reader.chunks(file)
-    if planned:
-        yield from (TaggedOutput("chunks", (file, chunk)) for chunk in planned)
-    else:
-        yield from _cut([file], reader, None)
-
-
-def _count(file: File, chunk: chunks.Chunk) -> tuple[bytes, Any]:
-    with _unchanged(file):
-        return os.fsencode(file.path), (file, chunks.count(chunk))
-
-
-def _stitch(_: bytes, counted: Any) -> Iterator[Any]:
-    files, parts = zip(*counted, strict=True)
-    return ((files[0], span) for span in chunks.stitch(parts))
-
-
-def _cut(files: Sequence[File], reader: Reader, limit: int | None) -> Iterator[tuple[File, Any]]:
+def cut(files: Sequence[File], reader: Reader, limit: int | None) -> Iterator[tuple[File, Any]]:
     """Pieces that hold the first `limit` rows of the files together."""
     for file in files:
         if limit == 0:
             return
-        with _unchanged(file):
+        with unchanged(file):
             for rows, piece in reader.cut(file, limit):
                 limit = None if limit is None else limit - rows
                 yield file, piece
 
 
 @contextlib.contextmanager
-def _unchanged(file: File) -> Iterator[None]:
+def unchanged(file: File) -> Iterator[None]:
     """Fails unless the file, once read, is as it was at launch. That also explains a failed read."""
 
     def check() -> None:
@@ -205,8 +171,7 @@ def _unchanged(file: File) -> Iterator[None]:
     check()
 
 
-def _find(pattern: str) -> list[File]:
-    path = storage.table_path(pattern)
+def _find(path: str, pattern: str) -> list[File]:
     if files := storage.match(path):
         # Its folder also holds the files of rows that have been deleted.
         if (

@@ -163,7 +163,7 @@ def test_features_that_would_be_misread_are_refused_by_name(tmp_path):
         ("table", {"version": -1}, "negative"),
         ("table", {"columns": ["taem"]}, 'Did you mean "team"'),
         ("table", {"columns": "team"}, "list of names"),
-        ("s3://bucket/table", {}, "gs://BUCKET/FOLDER"),
+        ("abfss://container/table", {}, "gs://BUCKET/FOLDER"),
         ("a%20b", {}, 'holds "%20"'),
     ],
 )

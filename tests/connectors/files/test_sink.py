@@ -12,6 +12,7 @@ from beam_llm.connectors.base import Write
 from beam_llm.connectors.files import FileSink, FileSource
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError, JobError
+from beam_llm.core.stores import lease
 from tests.connectors.files.helpers import copy, new_write, rows_of, save, stage, values
 from tests.core.test_arrow import ROWS, SCHEMA
 
@@ -147,10 +148,57 @@ def test_a_failed_commit_leaves_the_output_as_it_was(tmp_path, name, operation):
     assert (os.listdir(tmp_path), saved(tmp_path / name)) == (before, ["old"])
 
 
-def test_concurrent_appends_all_land(tmp_path):
+@pytest.mark.parametrize("name", ["out.csv", "out-*.csv"])
+def test_concurrent_commits_take_turns(folder, name):
+    def commit(operation, token):
+        save(f"{folder}/{name}", IDS, ids(token), ids(token), operation=operation, token=token)
+
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda name: save(tmp_path / "out.csv", IDS, ids(name), operation="append"), "abcdef"))
-    assert saved(tmp_path / "out.csv") == list("abcdef")
+        list(pool.map(commit, ["append"] * 4, "abca"))
+        assert saved(f"{folder}/{name}") == list("aabbcc")
+        list(pool.map(commit, ["overwrite"] * 3, "xyz"))
+        assert saved(f"{folder}/{name}") in (["x", "x"], ["y", "y"], ["z", "z"])
+
+
+def before_first(monkeypatch, call, action):
+    real = getattr(storage, call)
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(storage, call, real)
+        action()
+        return real(*arguments)
+
+    monkeypatch.setattr(storage, call, interrupted)
+
+
+def test_an_append_never_replaces_what_another_program_has_just_written(folder, monkeypatch):
+    save(path := f"{folder}/out.csv", IDS, ids("old"))
+    before_first(monkeypatch, "replace", lambda: storage.write(path, b"id\ntheirs\nonly\n"))
+    with pytest.raises(JobError, match="another job wrote"):
+        save(path, IDS, ids("a"), operation="append", token="run")
+    save(path, IDS, ids("a"), operation="append", token="run")
+    assert saved(path) == ["a", "only", "theirs"]
+
+
+@pytest.mark.parametrize(
+    ("name", "operation", "stalls_at"),
+    [
+        ("out.csv", "append", "replace"),
+        ("out-*.csv", "append", "all_exist"),
+        ("out-*.csv", "overwrite", "publish"),
+    ],
+)
+def test_a_stalled_commit_that_lost_its_lock_changes_nothing(gcs, monkeypatch, name, operation, stalls_at):
+    path = f"{gcs}/{name}"
+    save(path, IDS, ids("old"))
+    monkeypatch.setattr(lease, "EXPIRY_SECS", 0)
+    before_first(monkeypatch, stalls_at, lambda: save(path, IDS, ids("b"), operation="append", token="b"))
+    with pytest.raises(JobError, match="another job took over"):
+        save(path, IDS, ids("a"), operation=operation, token="a")
+    assert saved(path) == ["b", "old"]
+    for token in "ab":
+        save(path, IDS, ids(token), operation="append", token=token)
+    assert saved(path) == ["a", "b", "old"]
 
 
 def test_appending_to_a_file_without_a_last_line_end(tmp_path):

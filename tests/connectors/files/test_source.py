@@ -96,8 +96,10 @@ def test_a_wrong_location_is_refused(tmp_path):
         FileSource(str(tmp_path / "tikets.csv"))
     with pytest.raises(ConfigurationError, match="mixes formats"):
         FileSource(str(tmp_path / "*"))
-    with pytest.raises(ConfigurationError, match="neither a local path nor gs://"):
-        FileSource("s3://bucket/in.csv")
+    with pytest.raises(ConfigurationError, match="not a local path, gs://bucket/name or s3://"):
+        FileSource("ftp://server/in.csv")
+    with pytest.raises(ConfigurationError, match=r"^a table's URL must hold no credentials"):
+        FileSource("s3://key:se/cret@bucket/in.csv")
 
 
 def test_a_delta_table_is_not_read_as_its_files(tmp_path):
