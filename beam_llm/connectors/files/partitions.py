@@ -12,6 +12,8 @@ from beam_llm.core.block import Block
 
 _FOLDER = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
+# With the first letter of a text that readers would take for null.
+_ESCAPED = re.compile(rf"""[\x00-\x1f\x7f"#%'*/:=?\\{{\[\]^]|^(?=(?i:null)$|{_NULL}$).""")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -22,10 +24,10 @@ def partition_fields(
 
     It holds integers only if all its values are written as such, so `007` stays `007`.
     """
-    fixed = _keys(storage.WILDCARD.split(f"{pattern}/")[0]).keys()
+    fixed = folder_keys(storage.WILDCARD.split(f"{pattern}/")[0]).keys()
     texts: dict[str, set[str | None]] = {}
     for file in files:
-        for name, text in _keys(file.path).items():
+        for name, text in folder_keys(file.path).items():
             if name in wanted or not (only_wanted or name in fixed):
                 texts.setdefault(name, set()).add(text)
     return [pa.field(name, _type_of(each - {None})) for name, each in texts.items()]
@@ -40,12 +42,17 @@ def without_stored(fields: Sequence[pa.Field], stored: pa.Schema) -> list[pa.Fie
 def add_partitions(block: Block, path: str, fields: Sequence[pa.Field]) -> Block:
     if not fields:
         return block
-    keys = _keys(path)
+    keys = folder_keys(path)
     values = [pa.scalar(keys.get(field.name), pa.string()).cast(field.type) for field in fields]
     return block.append_columns(fields, [pa.repeat(value, len(block)) for value in values])
 
 
-def _keys(path: str) -> dict[str, str | None]:
+def folder_name(column: str, text: str | None) -> str:
+    """Escapes only ASCII, as Hive does, since Spark decodes each `%XX` as a character of its own."""
+    return f"{column}={_NULL if text is None else _ESCAPED.sub(lambda found: f'%{ord(found[0]):02X}', text)}"
+
+
+def folder_keys(path: str) -> dict[str, str | None]:
     return {_unquote(name): None if text == _NULL else _unquote(text) for name, text in _FOLDER.findall(path)}
 
 
