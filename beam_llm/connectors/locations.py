@@ -4,17 +4,20 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from beam_llm.connectors.base import Sink, Source
+from beam_llm.connectors.base import Sink, Source, Write
 from beam_llm.connectors.bigquery import is_bigquery
-from beam_llm.connectors.files.formats import format_of
+from beam_llm.connectors.files.formats import format_of, input_format_of
 from beam_llm.connectors.pubsub_names import is_pubsub
-from beam_llm.connectors.streams import StreamSink
 from beam_llm.core import progress
+from beam_llm.core.catalog import SCHEME, catalog_name
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.options import InputOptions
 from beam_llm.schemas import table_schema
+
+if TYPE_CHECKING:
+    from beam_llm.connectors.streams import StreamSink
 
 DELTA = "delta:"
 _LIKE_A_TABLE = re.compile(r"[a-z][a-z0-9-]+:[A-Za-z_]\w*\.\w+")
@@ -33,6 +36,34 @@ class Cloud:
         return cls(beam_options.get("project"), beam_options.get("temp_location"))
 
 
+def in_catalog(location: Any) -> str | None:
+    """The location's name in Unity Catalog, if it is one."""
+    if not isinstance(location, str) or (input_format_of(location) and not location.startswith(SCHEME)):
+        return None
+    return catalog_name(location)
+
+
+def is_delta(location: str) -> bool:
+    return location.startswith(DELTA) or bool(in_catalog(location))
+
+
+def stored_at(location: Any, *, writing: bool) -> Any:
+    """The location, with a name in Unity Catalog looked up as `delta:PATH`."""
+    if not (name := in_catalog(location)):
+        return location
+    from beam_llm.connectors.delta.catalog import find_root
+
+    return DELTA + find_root(name, writing=writing)
+
+
+def register_output(sink: Sink, write: Write) -> None:
+    """Registers a new table in Unity Catalog at launch, for workers that do not get the catalog's token."""
+    from beam_llm.connectors.delta.catalog import CatalogSink
+
+    if isinstance(sink, CatalogSink):
+        sink.register(write)
+
+
 def open_source(
     location: Any, options: InputOptions, cloud: Cloud, wanted: Sequence[str], text_column: str
 ) -> Source:
@@ -43,7 +74,7 @@ def open_source(
         )
     if isinstance(location, os.PathLike):
         location = os.fspath(location)
-    if isinstance(location, str) and not location.startswith(DELTA) and not is_bigquery(location):
+    if isinstance(location, str) and _is_files(location):
         from beam_llm.connectors.files import FileSource
 
         return FileSource(
@@ -61,6 +92,10 @@ def open_source(
         from beam_llm.connectors.memory import MemorySource
 
         return MemorySource(location)
+    if name := in_catalog(location):
+        from beam_llm.connectors.delta.catalog import CatalogSource
+
+        return CatalogSource(name)
     if location and location.startswith(DELTA):
         from beam_llm.connectors.delta import DeltaSource
 
@@ -80,16 +115,25 @@ def is_one_parquet_file(location: str) -> bool:
 
 
 def _file_format(location: str) -> str | None:
-    is_file = not (is_pubsub(location) or location.startswith(DELTA) or is_bigquery(location))
-    return format_of(location.rstrip("/")) if is_file else None
+    return format_of(location.rstrip("/")) if _is_files(location) else None
 
 
-def open_sink(location: str, cloud: Cloud, *, escape_formulas: bool = True) -> Sink:
+def _is_files(location: str) -> bool:
+    return not (is_pubsub(location) or is_delta(location) or is_bigquery(location))
+
+
+def open_sink(
+    location: str, cloud: Cloud, *, escape_formulas: bool = True, partition_by: Sequence[str] = ()
+) -> Sink:
     if is_pubsub(location):
         raise ConfigurationError(
             f"a batch job commits all its rows at once, which Pub/Sub ({location}) cannot do. "
             "Write to files, delta:PATH or BigQuery, or read from Pub/Sub too."
         )
+    if name := in_catalog(location):
+        from beam_llm.connectors.delta.catalog import CatalogSink
+
+        return CatalogSink(name)
     if location.startswith(DELTA):
         from beam_llm.connectors.delta import DeltaSink
 
@@ -98,6 +142,10 @@ def open_sink(location: str, cloud: Cloud, *, escape_formulas: bool = True) -> S
         from beam_llm.connectors.bigquery import BigQuerySink
 
         return BigQuerySink(location, **vars(cloud))
+    if partition_by and _file_format(location) in (None, "parquet"):
+        from beam_llm.connectors.files.partitioned import PartitionedSink
+
+        return PartitionedSink(location, partition_by)
     from beam_llm.connectors.files import FileSink
 
     if _LIKE_A_TABLE.fullmatch(location):
@@ -107,11 +155,15 @@ def open_sink(location: str, cloud: Cloud, *, escape_formulas: bool = True) -> S
     return FileSink(location, escape_formulas=escape_formulas)
 
 
-def open_stream_sink(location: str, cloud: Cloud, window_secs: float) -> StreamSink:
+def open_stream_sink(location: str, cloud: Cloud, window_secs: float) -> "StreamSink":
     if is_pubsub(location):
         from beam_llm.connectors.pubsub import PubSubSink
 
         return PubSubSink(location)
+    if name := in_catalog(location):
+        from beam_llm.connectors.delta.catalog import CatalogStream
+
+        return CatalogStream(name, window_secs)
     if location.startswith(DELTA):
         from beam_llm.connectors.delta import DeltaStream
 

@@ -3,8 +3,9 @@
 import dataclasses
 import os
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
 
+from beam_llm.core import catalog
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, EngineError, did_you_mean
 from beam_llm.core.options import ModelOptions
 from beam_llm.models.base import ModelFile, ModelStore, ResolvedModel, describe_error
@@ -29,6 +31,7 @@ from beam_llm.models.transfer import read_small
 _DEFAULT_ALIAS = "production"
 _URI = re.compile(r"models:/(?P<name>[^/@]+)(?:/(?P<version>\d+|latest)|@(?P<alias>[^/@]+))?/?")
 _DATABASE_URI = re.compile(r"(sqlite|postgresql|mysql|mssql)\b")
+_TRACKING_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,13 @@ class Artifacts(ModelStore):
 
     uri: str
     registry_uri: str | None
+    is_in_catalog: bool = False
+
+    def needs_local_login(self) -> bool:
+        return self.is_in_catalog
 
     def listing(self, version: str, path: str | None = None) -> Iterator[ModelFile]:
-        for item in self._repository().list_artifacts(path):
+        for item in self.repository().list_artifacts(path):
             if not is_safe_name(item.path):
                 continue
             if item.is_dir:
@@ -54,27 +61,33 @@ class Artifacts(ModelStore):
         # MLflow would draw a bar for each file, over our own. It has no argument for this.
         os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
         with _refusals(f"cannot read {file.location} from the registry"):
-            os.replace(self._repository().download_artifacts(file.location, str(folder)), path)
+            os.replace(self.repository().download_artifacts(file.location, str(folder)), path)
 
-    def _repository(self) -> ArtifactRepository:
-        return get_artifact_repository(self.uri, registry_uri=self.registry_uri)
+    def repository(self) -> ArtifactRepository:
+        with _without_tracking() if self.is_in_catalog else nullcontext():
+            return get_artifact_repository(self.uri, registry_uri=self.registry_uri)
 
 
-def resolve_registered(options: ModelOptions) -> ResolvedModel:
-    name, version, alias = _parse(options)
-    _require_registry()
+def resolve_registered(options: ModelOptions, in_catalog: str | None) -> ResolvedModel:
+    """`in_catalog` is the three-part name, if the model was given as one and not as `models:/name`."""
+    name, version, alias = _parse(options, in_catalog)
+    if in_catalog:
+        registry_uri, version = _find_in_catalog(name, version, alias)
+    else:
+        registry_uri = None
+        _require_registry()
     try:
         with _refusals(f'cannot open "{options.model_name}"'):
-            found = _find_version(name, version, alias)
-            source, listing = _open(found)
+            found = _find_version(name, version, alias or _DEFAULT_ALIAS, registry_uri)
+            source, listing = _open(found, registry_uri)
     except BeamLLMError:
         raise
     except Exception as error:  # MLflow lets the errors of its databases and stores through.
         raise EngineError(f'could not look up "{name}" in the registry ({describe_error(error)})') from None
     stored = _read_mlmodel(source, listing)
     flavor = (stored.get("flavors") or {}).get("transformers") or {}
-    if "peft_adaptor" in flavor:
-        raise ConfigurationError(f'model_name: "{name}" is an adapter: merge it into its base model first.')
+    if adapter := flavor.get("peft_adaptor"):  # The rest of the flavor describes its base model.
+        flavor = {"model_binary": adapter}
     identity = f"mlflow:{found.name}/{found.version}"
     if "source_model_revision" in flavor:
         model = _resolve_reference(flavor, options)
@@ -93,14 +106,30 @@ def resolve_registered(options: ModelOptions) -> ResolvedModel:
     )
 
 
-def _parse(options: ModelOptions) -> tuple[str, str | None, str]:
-    if not (match := _URI.fullmatch(options.model_name)):
+def _parse(options: ModelOptions, in_catalog: str | None) -> tuple[str, str | None, str | None]:
+    uri = f"models:/{options.model_name.removeprefix(catalog.SCHEME)}" if in_catalog else options.model_name
+    if not (match := _URI.fullmatch(uri)):
         raise ConfigurationError("model_name: expected models:/name, models:/name/3 or models:/name@alias.")
     if match["version"] or match["alias"]:
         options.refuse("model_version", "model_alias", because="when model_name has a version or an alias")
     version = match["version"] or options.model_version
-    alias = match["alias"] or options.model_alias or _DEFAULT_ALIAS
-    return match["name"], str(version) if version else None, alias
+    return (
+        in_catalog or match["name"],
+        str(version) if version else None,
+        match["alias"] or options.model_alias,
+    )
+
+
+def _find_in_catalog(name: str, version: str | None, alias: str | None) -> tuple[str, str | None]:
+    """The registry's URI and the version. MLflow has one client for Databricks and one for open source."""
+    if (model := catalog.get("models", name)) is None:
+        raise ConfigurationError(f'model_name: Unity Catalog at {catalog.host()} has no model "{name}".')
+    if "metastore_id" in model:  # Only Databricks has metastores.
+        return "databricks-uc", version
+    if alias:
+        raise ConfigurationError("model_alias: open-source Unity Catalog has no aliases. Give model_version.")
+    # The first takes the host and the token from Databricks' variables, and fails without a token.
+    return "uc:databricks-uc" if catalog.has_credentials() else f"uc:{catalog.host()}", version or "latest"
 
 
 def _require_registry() -> None:
@@ -115,8 +144,9 @@ def _require_registry() -> None:
         )
 
 
-def _find_version(name: str, version: str | None, alias: str) -> ModelVersion:
-    client = mlflow.MlflowClient()
+def _find_version(name: str, version: str | None, alias: str, catalog_uri: str | None) -> ModelVersion:
+    with _without_tracking() if catalog_uri else nullcontext():
+        client = mlflow.MlflowClient(registry_uri=catalog_uri)
     if version == "latest":
         return client.get_model_version(name, _latest(client, name))
     if version:
@@ -146,10 +176,10 @@ def _latest(client: mlflow.MlflowClient, name: str) -> str:
     return str(max(numbers))
 
 
-def _open(version: ModelVersion) -> tuple[ModelStore, list[ModelFile]]:
+def _open(version: ModelVersion, catalog_uri: str | None) -> tuple[ModelStore, list[ModelFile]]:
     """Reads the files where they are stored if it can, so that workers need no way to the registry."""
     uri = f"models:/{version.name}/{version.version}"
-    repository = get_artifact_repository(uri)
+    repository = Artifacts(uri, catalog_uri, is_in_catalog=bool(catalog_uri)).repository()
     while isinstance(repository, ModelsArtifactRepository):
         repository = repository.repo
     if isinstance(repository, LocalArtifactRepository):
@@ -160,11 +190,12 @@ def _open(version: ModelVersion) -> tuple[ModelStore, list[ModelFile]]:
 
         bucket = BucketFolder.at(repository.artifact_uri)
         return bucket, bucket.listing()
-    registry_uri = mlflow.get_registry_uri()
+    registry_uri = catalog_uri or mlflow.get_registry_uri()
     shareable = _holds_no_secret(registry_uri) and not _DATABASE_URI.match(registry_uri)
     artifacts = Artifacts(
         repository.artifact_uri if _holds_no_secret(repository.artifact_uri) else uri,
         registry_uri if shareable else None,
+        is_in_catalog=bool(catalog_uri),
     )
     # A version that is deleted and made again can have the same number, and other weights.
     return artifacts, list(artifacts.listing(str(version.creation_timestamp)))
@@ -221,6 +252,16 @@ def _flatten(listing: Sequence[ModelFile], flavor: Mapping[str, Any]) -> list[Mo
                 name = file.name.removeprefix(folder)
                 flat[name] = dataclasses.replace(file, name=name)
     return list(flat.values())
+
+
+@contextmanager
+def _without_tracking() -> Iterator[None]:
+    """With no tracking URI, each client that MLflow makes would create a database in the working folder."""
+    with _TRACKING_LOCK, ExitStack() as stack:
+        if not mlflow.is_tracking_uri_set():
+            mlflow.set_tracking_uri("databricks")  # It is never called.
+            stack.callback(mlflow.set_tracking_uri, None)
+        yield
 
 
 @contextmanager

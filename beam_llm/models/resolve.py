@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from beam_llm.core.catalog import catalog_name
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.options import ModelOptions
 from beam_llm.models.base import ResolvedModel
@@ -12,6 +13,7 @@ from beam_llm.models.contents import inspect_model
 from beam_llm.models.local import LocalFolder
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_VERSIONED = re.compile(r"(@[\w-]+|/\d+|/latest)$")
 
 
 def resolve_model(options: ModelOptions) -> ResolvedModel:
@@ -24,9 +26,10 @@ def resolve_model(options: ModelOptions) -> ResolvedModel:
         EngineError: Its source cannot be reached.
     """
     name = options.model_name
-    if name.startswith("models:/"):
+    in_catalog = catalog_name(_VERSIONED.sub("", name))
+    if name.startswith("models:/") or (in_catalog and not os.path.exists(name)):
         options.refuse("revision", because="with a registry model, which takes model_version or model_alias")
-        return _resolve_registered(options)
+        return _resolve_registered(options, in_catalog)
     options.refuse("model_version", "model_alias", because="with a model that is not in a registry")
     if _HUB_ID.fullmatch(name) and not os.path.exists(name):
         from beam_llm.models.hub import resolve_hub
@@ -38,7 +41,7 @@ def resolve_model(options: ModelOptions) -> ResolvedModel:
     return _resolve_local(options)
 
 
-def _resolve_registered(options: ModelOptions) -> ResolvedModel:
+def _resolve_registered(options: ModelOptions, in_catalog: str | None) -> ResolvedModel:
     options.at_most_one("model_version", "model_alias")
     try:
         from beam_llm.models.registry import resolve_registered
@@ -46,7 +49,7 @@ def _resolve_registered(options: ModelOptions) -> ResolvedModel:
         raise ConfigurationError(
             f"model_name: a registry model needs MLflow ({error}). Install this package's extra `mlflow`."
         ) from None
-    return resolve_registered(options)
+    return resolve_registered(options, in_catalog)
 
 
 def _resolve_remote(name: str) -> ResolvedModel:

@@ -87,12 +87,6 @@ def test_wrong_names_are_refused(registry, name, folder, suffix, given_options, 
         resolve(f"models:/{name}{suffix}", **given_options)
 
 
-def test_an_adapter_is_refused(registry, name, folder):
-    registry.add(name, folder, flavor={"peft_adaptor": "peft"})
-    with pytest.raises(ConfigurationError, match="merge it"):
-        resolve(f"models:/{name}")
-
-
 def test_a_reference_to_the_hub_is_followed(registry, name, folder, hub):
     commit = hub.add(REPO, folder)
     flavor = {"source_model_name": REPO, "source_model_revision": commit}
