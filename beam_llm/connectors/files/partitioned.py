@@ -39,6 +39,9 @@ class PartitionedSink(FileSink):
         folder = re.escape(f"{self._folder}/")
         self._ours = re.compile(f"{folder}(?:[^/.][^/]*=[^/]*/)+{self._ours.pattern.removeprefix(folder)}")
 
+    def identity(self) -> str:
+        return f"{self._folder}/**/{self._prefix}*{self._suffix}"
+
     def check(self, write: Write) -> None:
         if write.operation not in ("overwrite", "append"):
             raise ConfigurationError(

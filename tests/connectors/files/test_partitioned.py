@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 from apache_beam.transforms.window import GlobalWindow
 
+from beam_llm import run_inference
 from beam_llm.connectors.base import Write
 from beam_llm.connectors.files import FileSource
 from beam_llm.connectors.locations import Cloud, open_sink
@@ -16,8 +17,7 @@ from beam_llm.core.block import to_blocks
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.row import Row
 from tests.connectors.files.helpers import rows_of, values
-from tests.support.jobs import run_job
-from tests.support.stand_in import answer_to
+from tests.support.stand_in import MODEL, answer_to
 
 SCHEMA = pa.schema({"id": pa.int64(), "team": pa.string(), "score": pa.float64(), "_batch": pa.int64()})
 TEAMS = [
@@ -57,14 +57,14 @@ def test_duckdb_reads_a_jobs_rows_with_their_partition_values(server, tmp_path):
         {"id": n, "prompt": f"q{n}", "team": team, "day": day, "year": -n}
         for n, team in enumerate([*TEAMS, "", "x" * 300])
     ]
-    report = run_job(rows, tmp_path / "out", endpoint=server.url, partition_by="team,day,year")
+    run = run_inference(rows, MODEL, tmp_path / "out", endpoint=server.url, partition_by="team,day,year")
 
     assert in_duckdb(tmp_path / "out", "id, team, day, year, model_output") == [
         *((n, team, day, -n, answer_to(f"q{n}")) for n, team in enumerate([*TEAMS, None])),
         (10, None, day, -10, None),
     ]
     assert "over 255 bytes" in in_duckdb(tmp_path / "out", "id, model_output_error")[-1][1]
-    assert (report["rows"], len(server.requests)) == (11, 10)
+    assert (run.to_arrow().num_rows, len(server.requests)) == (11, 10)
     assert {"team=a%2Fb%3Dc", "team=é 日本+"} < set(os.listdir(tmp_path / "out"))
     assert os.listdir(tmp_path) == ["out"]
     ours = sorted(values(rows_of(FileSource(str(tmp_path / "out")))), key=lambda row: row["id"])
