@@ -260,7 +260,7 @@ def _without_tracking() -> Iterator[None]:
     with _TRACKING_LOCK, ExitStack() as stack:
         if not mlflow.is_tracking_uri_set():
             mlflow.set_tracking_uri("databricks")  # It is never called.
-            stack.callback(mlflow.set_tracking_uri, None)
+            stack.callback(mlflow.set_tracking_uri, None)  # type: ignore[arg-type]
         yield
 
 
