@@ -20,10 +20,11 @@ test-real: model
 test-rest: lint test-wheel
 	$(BIN)/pytest -q --ignore tests/real --ignore tests/release --ignore tests/slow
 
-# Needs micromamba, for llama.cpp.
+# Needs micromamba, for llama.cpp and SeaweedFS.
 test-slow: model
 	$(BIN)/hf download --quiet cross-encoder/ms-marco-MiniLM-L6-v2 $(MODEL_FILES)
 	$(BIN)/python -m tests.slow.llama
+	$(BIN)/python -m tests.slow.seaweed
 	$(BIN)/pytest -q tests/slow
 
 test-wheel: install

@@ -18,7 +18,7 @@ from apache_beam.options.pipeline_options_validator import PipelineOptionsValida
 from apache_beam.runners.dataflow import DataflowRunner
 
 from beam_llm.connectors.bigquery import is_bigquery
-from beam_llm.connectors.locations import DELTA
+from beam_llm.connectors.locations import DELTA, stored_at
 from beam_llm.connectors.pubsub_names import is_pubsub
 from beam_llm.core import progress, storage
 from beam_llm.core.beam_internals import job_exists_error
@@ -38,6 +38,7 @@ from beam_llm.models import ResolvedModel, resolve_model
 from beam_llm.models.adapters import naming_adapter, resolve_adapter
 
 _KEY_VARIABLES = ("BEAM_LLM_API_KEY", "OPENAI_API_KEY")
+_AWS_SECRETS = ("aws_secret_access_key", "aws_session_token", "s3_secret_access_key", "s3_session_token")
 _TOKEN_VARIABLES = frozenset({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})
 
 
@@ -103,7 +104,7 @@ def only_describes(beam_options: Mapping[str, Any]) -> bool:
 
 
 def check_job(spec: JobSpec, beam_options: Mapping[str, Any]) -> None:
-    """The checks that need no network."""
+    """The checks that need no Google Cloud account."""
     if spec.input_source is not None and not isinstance(spec.input_source, str | os.PathLike):
         raise ConfigurationError(
             "input_source: a table in memory is for local jobs. Write it to gs://BUCKET/input.parquet, "
@@ -111,6 +112,8 @@ def check_job(spec: JobSpec, beam_options: Mapping[str, Any]) -> None:
         )
     for name in ("input_source", "output_table", "checkpoint_path", "report"):
         location = os.fspath(getattr(spec, name) or "")
+        if name in ("input_source", "output_table"):
+            location = stored_at(location, writing=name == "output_table")
         path = location.removeprefix(DELTA)
         is_table = name in ("input_source", "output_table") and (is_bigquery(location) or is_pubsub(location))
         if location and not is_table and (storage.is_local(path) or path.startswith("file://")):
@@ -118,6 +121,14 @@ def check_job(spec: JobSpec, beam_options: Mapping[str, Any]) -> None:
             raise ConfigurationError(
                 f'{name}: "{location}" is on this machine, which workers cannot reach. '
                 f"Use a bucket, as in {nearest}."
+            )
+    if str(spec.input_source).startswith(storage.HUB_DATASETS):
+        _check_public(str(spec.input_source))
+    if not beam_options.get("aws_credentials_secret_manager"):
+        for name in filter(beam_options.get, _AWS_SECRETS):
+            progress.warn(
+                f"{name} will be stored in the job, for any viewer to read. Put it in Secret Manager, "
+                "and give Beam's option aws_credentials_secret_manager."
             )
     if not spec.endpoint:
         _check_not_local(spec.model_name)
@@ -181,6 +192,17 @@ def missing_image(spec: JobSpec, beam_options: Mapping[str, Any]) -> str | None:
     )
 
 
+def _check_public(url: str) -> None:
+    from beam_llm.core.stores.hub import needs_token
+
+    with storage.explained(f"read {url}"):
+        if needs_token(url):
+            raise ConfigurationError(
+                f"input_source: {url} needs this machine's token, which workers do not get. "
+                "Copy it to a bucket."
+            )
+
+
 def _reachable_model(spec: JobSpec) -> ResolvedModel:
     options = spec.group(ModelOptions)
     for name, location in (spec.adapters or {}).items():
@@ -195,7 +217,8 @@ def _check_reachable(model: ResolvedModel) -> None:
     if model.source.needs_local_login():
         raise ConfigurationError(
             f'model_name: "{model.name}" needs this machine\'s token, which workers do not get. '
-            "Put it in Secret Manager and give hf_token_secret, or copy the model with `beam-llm stage`."
+            "Copy the model with `beam-llm stage`, or for the Hub put the token in Secret Manager and give "
+            "hf_token_secret."
         )
 
 

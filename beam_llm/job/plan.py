@@ -43,7 +43,7 @@ def plan(
     source, workload = open_input(spec, beam_options)
     root = storage.absolute(spec.checkpoint_path) if spec.checkpoint_path else None
     if output_table:
-        sink = open_sink(spec.output_table, Cloud.of(beam_options))
+        sink = open_sink(spec.output_table, Cloud.of(beam_options), partition_by=spec.partition_by)
         root = checkpoint_root(spec, beam_options, source, sink)
     workload = with_field_orders(spec, source, workload, root)
     checkpoint = Checkpoint(root, "plan", compacts=False) if root else None

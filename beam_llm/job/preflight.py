@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from beam_llm.connectors.bigquery import is_bigquery
+from beam_llm.connectors.locations import stored_at
 from beam_llm.dataflow.checks.project import Project
 from beam_llm.dataflow.service import Service
 from beam_llm.job.spec import JobSpec
@@ -16,7 +17,7 @@ _BUCKET = re.compile(r"(?:delta:)?gs://([^/]+)")
 def project_of(spec: JobSpec, beam_options: Mapping[str, Any], launcher_image: str | None = None) -> Project:
     """`beam_options` include the derived ones."""
     service = Service.of(beam_options)
-    written = [spec.output_table, spec.checkpoint_path, spec.report]
+    written = [stored_at(spec.output_table, writing=True), spec.checkpoint_path, spec.report]
     written += map(beam_options.get, ("temp_location", "staging_location"))
     buckets = [found[1] for place in written if (found := _BUCKET.match(place or ""))]
     models = [spec.model_name, *(spec.adapters or {}).values()]

@@ -8,7 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from beam_llm.connectors.base import Sink, Source, Write
-from beam_llm.connectors.locations import Cloud, is_csv, is_one_parquet_file, open_sink, open_source
+from beam_llm.connectors.locations import (
+    Cloud,
+    is_csv,
+    is_one_parquet_file,
+    open_sink,
+    open_source,
+    register_output,
+)
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.hashing import content_hash
@@ -88,10 +95,15 @@ def prepare_batch(
         sink: Sink = KeptResult(str(local_folder))
         spec = spec.model_copy(update={"output_table": sink.name})
     else:
-        sink = open_sink(spec.output_table, Cloud.of(beam_options), escape_formulas=spec.escape_formulas)
+        sink = open_sink(
+            spec.output_table,
+            Cloud.of(beam_options),
+            escape_formulas=spec.escape_formulas,
+            partition_by=spec.partition_by,
+        )
     source, workload = open_input(spec, beam_options)
     engine = workload.tasks[0].engine
-    if not spec.is_local and not spec.limit and is_one_parquet_file(spec.output_table):
+    if not spec.is_local and not (spec.limit or spec.partition_by) and is_one_parquet_file(spec.output_table):
         warn("One worker will rewrite all rows as one Parquet file. For a large job, write out-*.parquet.")
     if clash := next(filter(sink.replaces, source.places()), None):
         raise ConfigurationError(
@@ -169,6 +181,8 @@ def prepare_batch(
         order_files=order_files,
     )
     if local_folder is None:
+        if not beam_options.get("dry_run"):
+            register_output(sink, write)
         return BatchJob(source, spec.limit, workload, context, Packer(), threads=None)
     is_remote = not all(map(os.path.isabs, (*source.places(), root)))
     threads = beam_options.get("direct_num_workers", _THREADS_FOR_REMOTE_STORAGE if is_remote else 1)

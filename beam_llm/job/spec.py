@@ -22,10 +22,12 @@ STREAM_ONLY = ("window_secs", "max_batch_duration_secs")
 class JobOptions(Options):
     title = "Job"
 
-    input_source: Any = option(None, "The table to read: files, `delta:PATH` or `project:dataset.table`.")
+    input_source: Any = option(
+        None, "The table to read: files, `delta:PATH`, `catalog.schema.table` or `project:dataset.table`."
+    )
     output_table: Location = option(..., "The table to write, named as `input_source` is.")
     table_operation: Literal["overwrite", "append"] = option("overwrite", "What to do with the rows there.")
-    partition_by: Names = option((), "The columns to partition a Delta or BigQuery output by.")
+    partition_by: Names = option((), "The columns to partition a Parquet, Delta or BigQuery output by.")
     escape_formulas: bool = option(True, "CSV and TSV: put `'` before text that a spreadsheet would run.")
     window_secs: PositiveFloat = option(60.0, "Streams: how often a Delta output commits.")
     run_id: str | None = option(None, "Names the run's commit. One name never commits twice.", min_length=1)

@@ -8,7 +8,7 @@ from typing import Any
 import apache_beam as beam
 
 from beam_llm.connectors.base import Write
-from beam_llm.connectors.locations import DELTA, Cloud, open_stream_sink
+from beam_llm.connectors.locations import Cloud, is_delta, open_stream_sink
 from beam_llm.connectors.messages import MessageColumns
 from beam_llm.connectors.pubsub import PubSubSource
 from beam_llm.connectors.streams import StreamSink
@@ -90,7 +90,7 @@ def _refuse_unused(spec: JobSpec) -> None:
     spec.refuse(
         "input_format", "csv_delimiter", "encoding", because="with Pub/Sub, which is read as UTF-8 JSON"
     )
-    if not spec.output_table.startswith(DELTA):
+    if not is_delta(spec.output_table):
         spec.refuse("window_secs", because="unless the output is a Delta table")
     if spec.prefix_batching == "off":
         spec.refuse("max_batch_duration_secs", because='with prefix_batching="off", where no row waits')

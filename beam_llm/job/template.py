@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from beam_llm.connectors.locations import in_catalog
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.texts import read_text
@@ -19,6 +20,11 @@ from beam_llm.tasks.several import naming_prompt
 
 
 def launch_template(path: str, spec: JobSpec, beam_options: Mapping[str, Any]) -> InferenceRun:
+    for location in filter(in_catalog, (spec.input_source, spec.output_table, spec.model_name)):
+        raise ConfigurationError(
+            f"template: its launcher does not get Unity Catalog's token, so it cannot look up {location}. "
+            "Name where that is stored, or launch without a template."
+        )
     check_job(spec, beam_options)
     service = Service.of(beam_options)
     service.sign_in()

@@ -2,6 +2,7 @@
 
 The stock emulator speaks GCS's JSON API. delta-rs speaks the XML API, so the calls that it makes
 are added here, over the same objects: list, HEAD, DELETE, and a PUT that refuses to replace.
+So is `ifGenerationMatch` for uploads and copies, which it ignores.
 """
 
 import functools
@@ -98,6 +99,24 @@ def list_page(request, response, storage):
     response.json({"kind": "storage#objects", "prefixes": folders, "items": files[:size], **more})
 
 
+def conditional(handler):
+    def handle(request, response, storage):
+        if wanted := request.query.get("ifGenerationMatch"):
+            _ = request.data
+            bucket = request.params.get("dest_bucket_name") or request.params["bucket_name"]
+            name = request.params.get("dest_object_id") or request.data["meta"]["name"]
+            try:
+                generation = storage.get_file_obj(bucket, name)["generation"]
+            except NotFound:
+                generation = "0"
+            if generation != wanted[0]:
+                response.status = HTTPStatus.PRECONDITION_FAILED
+                return
+        handler(request, response, storage)
+
+    return handle
+
+
 class Handler(server.RequestHandler):
     def do_HEAD(self):
         self.do_GET()
@@ -125,6 +144,9 @@ class Server(HTTPServer):
 def main(folder, port):
     exit_when_stdin_closes()
     logging.basicConfig(level=logging.INFO)
+    for _, methods in server.HANDLERS:
+        if methods.get("POST") in (objects.insert, objects.copy):
+            methods["POST"] = conditional(methods["POST"])
     # The last stock route is its own, smaller, part of the XML API.
     server.HANDLERS = (
         (f"/storage/v1/b{BUCKET}/o", {"GET": list_page}),

@@ -11,7 +11,7 @@ import apache_beam as beam
 from beam_llm.connectors.base import Sink, Staged, Write
 from beam_llm.connectors.delta import writer
 from beam_llm.connectors.delta.layout import Layout, plan_layout
-from beam_llm.connectors.delta.table import TablePath, open_table, table_root
+from beam_llm.connectors.delta.table import TablePath, open_table, storage_options, table_root
 from beam_llm.core import progress, storage
 from beam_llm.core.arrow import fit_arrow
 from beam_llm.core.errors import ConfigurationError, JobError
@@ -99,7 +99,12 @@ class DeltaSink(Sink):
         schema = Schema.from_arrow(layout.table)
         if table is None:
             create_table_with_add_actions(
-                self.root, schema, actions, partition_by=partition_by, commit_properties=_marked(write, 0)
+                self.root,
+                schema,
+                actions,
+                partition_by=partition_by,
+                storage_options=storage_options(self.root),
+                commit_properties=_marked(write, 0),
             )
             return
         features = table.protocol().reader_features or ()
