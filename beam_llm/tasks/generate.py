@@ -18,6 +18,7 @@ from beam_llm.core.response import Response
 from beam_llm.core.stream import Chunk
 from beam_llm.engine.client import Engine
 from beam_llm.engine.command import user_flags
+from beam_llm.engine.lazy import LazyCall
 from beam_llm.engine.spec import EngineSpec
 from beam_llm.engine.wire import ROUTES, Call, Reply
 from beam_llm.schemas import OutputSchema, choices_schema, compile_schema
@@ -65,6 +66,10 @@ class GenerateTask(Task):
         self.prompter = Prompter.of(spec, schema, stored.prompt_template if stored else None)
         system = self.prompter.system
         self.engine = engine.for_requests(self.prompter.fields, system.source if system else None)
+        self.prompter = self.prompter.with_truncator(spec, self.engine)
+        self.truncator = self.prompter.truncator
+        if self.prompter.images and engine.model:
+            self.prompter.images.check_model(engine.model)
         self.route = ROUTES[spec.api]
         self.reads_whole_row = formatter is not None
         self.output = OutputColumns(
@@ -84,7 +89,7 @@ class GenerateTask(Task):
     @property
     def identity(self) -> str:
         # This very text is hashed into the names of stored run records.
-        return repr(self.prompter)
+        return "".join(map(repr, filter(None, (self.prompter, self.prompter.images, self.truncator))))
 
     def input_columns(self) -> dict[str, str]:
         return self.prompter.columns()
@@ -96,13 +101,15 @@ class GenerateTask(Task):
         requests: list[EncodedRequest | RowError] = []
         prompter, by_params = self.prompter, {}
         values = rows.values(None if self._listener else prompter.columns_read)
+        inspected = prompter.images.inspect(prompter.valid_prompts(values)) if prompter.images else None
         for row, row_id in zip(values, rows.ids, strict=True):
             try:
-                prompt = prompter.prompt(row)
+                prompt = prompter.prompt(kept := prompter.fit(row))
                 params = repr(row.get(prompter.params_column or ""))
                 if params not in by_params:
                     by_params[params] = self.encode_fields(prompter.params(row))
-                requests.append(self.encode(prompt, by_params[params], row, row_id))
+                request = self.encode(prompt, by_params[params], row, row_id, inspected)
+                requests.append(request if kept is row else request._replace(is_truncated=True))
             except RowError as error:
                 requests.append(error.with_traceback(None))
         return requests
@@ -119,9 +126,18 @@ class GenerateTask(Task):
         return EncodedFields(body_end, encode(sorted(fields.items())), limit, samples)
 
     def encode(
-        self, prompt: Prompt, fields: EncodedFields, row: Mapping[str, Any], row_id: str | None
+        self,
+        prompt: Any,
+        fields: EncodedFields,
+        row: Mapping[str, Any],
+        row_id: str | None,
+        inspected: Mapping[Any, Any] | None = None,
     ) -> EncodedRequest:
-        """Raises `RowError`."""
+        """`inspected` is what `Images.inspect` found. Raises `RowError`."""
+        context: Any = row if self._listener else None
+        if images := self.prompter.images:
+            prompt, own = images.with_digests(prompt, inspected or {})
+            context = context, own
         text = encode(prompt)
         owner = [row_id] if fields.samples else []
         if self._listener:
@@ -136,10 +152,10 @@ class GenerateTask(Task):
         return EncodedRequest(
             digest(identity),
             b"".join((self._body_start, text, fields.body_end)),
-            sort_key(text),
+            images.sort_key(text) if images else sort_key(text),
             fields.limit,
             not fields.samples,
-            row if self._listener else None,
+            context,
         )
 
     def columns(self, rows: Block, replies: Sequence[Reply]) -> list[Any]:
@@ -148,18 +164,23 @@ class GenerateTask(Task):
         return [self.prompter.refuse_tool_calls(answers, replies), *others]
 
     def call(self, request: EncodedRequest) -> Call:
-        listener = functools.partial(self._listen, request.context) if self._listener else None
+        images = self.prompter.images
+        row, own = request.context if images else (request.context, ())
+        listener = functools.partial(self._listen, row) if self._listener else None
         body = request.body
         if self._respelling:
             constraint, form = self._respelling
             start, found, end = body.rpartition(constraint)
             body = b"".join((start, form, end)) if found else body  # A row may have its own constraint.
+        if images and own:
+            return LazyCall(self.route, body, listener, load=functools.partial(images.load, own))
         return Call(self.route, body, listener)
 
     def prompt(self, request: EncodedRequest) -> Prompt:
         return orjson.loads(request.body)[PROMPT_FIELDS[self.prompter.api]]
 
     def check_engine(self, engine: Engine) -> None:
+        self.prompter.check_engine(engine)
         schema = self.output.schema
         form = run_canary(engine, self.prompter, schema)
         # Only what is sent changes. Fingerprints keep the plain constraint, whichever server answers.

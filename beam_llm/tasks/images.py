@@ -256,7 +256,7 @@ def _data_url(media_type: str, data: bytes) -> bytes:
 
 @functools.lru_cache(maxsize=8)
 def _try_an_image(engine: Engine) -> None:
-    """The servers are asked once in a process."""
+    """Only a success is remembered."""
     PIL.Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "PNG")
     image = {"type": "image_url", "image_url": {"url": _data_url("image/png", file.getvalue()).decode()}}
     message = {"role": "user", "content": [image, {"type": "text", "text": "Describe this."}]}

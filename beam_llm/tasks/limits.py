@@ -57,7 +57,7 @@ class Budget:
             if isinstance(item, bytes | bytearray | memoryview):
                 raise TypeError(
                     "it prints bytes, which a model cannot read. If they hold text, write "
-                    "{{ name.decode() }}. Send an image as a content part in messages_column."
+                    "{{ name.decode() }}. If they hold an image, name the column in image_columns."
                 )
             if isinstance(item, BuiltinMethodType | MethodType):
                 raise TypeError(f'it prints the method "{item.__name__}" of a value that has no such field')

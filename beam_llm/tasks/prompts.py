@@ -1,20 +1,25 @@
 """From a row to its request."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
 from beam_llm.core.request import Api, Prompt, Request, flatten_params, row_params
 from beam_llm.core.response import first_choice
+from beam_llm.engine.client import Engine
+from beam_llm.engine.spec import EngineSpec
 from beam_llm.engine.wire import Reply
 from beam_llm.schemas import OutputSchema
 from beam_llm.tasks.chat import parsed, to_messages, to_tools
 from beam_llm.tasks.spec import GenerateSpec
+from beam_llm.tasks.truncate import Truncator
 from beam_llm.tasks.values import is_null, without_padding
 
 if TYPE_CHECKING:
+    from beam_llm.tasks.images import Images
     from beam_llm.tasks.templates import Template
 
 _PASSED_AS_NAMED = (
@@ -26,6 +31,7 @@ _NESTED_PARAMETERS = (
     *("tools", "tool_choice", "response_format", "structured_outputs"),
     *("chat_template_kwargs", "logit_bias", "documents", "extra_body"),
 )
+_TEXT_OPTIONS = ("prompt_column", "prompt_template", "system_prompt", "field_columns")
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Prompter:
     system: "Template | None"
     # Not in the repr, which names stored run records.
     has_formatter: bool = field(default=False, repr=False)
+    images: "Images | None" = field(default=None, repr=False)
+    truncator: Truncator | None = field(default=None, repr=False)
 
     @classmethod
     def of(cls, spec: GenerateSpec, schema: OutputSchema | None, stored_template: str | None) -> Self:
@@ -67,19 +75,35 @@ class Prompter:
             None if source is None else _template(source, "prompt_template", constants, spec),
             _template(system, "system_prompt", constants, spec) if system else None,
             has_formatter=spec.output_formatter is not None,
+            images=_images(spec),
         )
         prompter.columns()  # Parses the templates.
         parts = [part for part in (prompter.template, prompter.system) if part]
-        if prompter.template and spec.temperature == 0 and all(part.is_constant() for part in parts):
+        varies = spec.temperature != 0 or spec.image_columns or not all(part.is_constant() for part in parts)
+        if prompter.template and not varies:
             raise ConfigurationError(
                 "prompt_template uses no column, so every row would get the same answer. "
                 "Write a column in double braces: {{ name }}."
             )
         return prompter
 
+    def with_truncator(self, spec: GenerateSpec, engine: EngineSpec) -> Self:
+        """Unchanged unless its text shows `truncate_column`."""
+        column = spec.truncate_column
+        if not column or not (self.columns().get(column) in _TEXT_OPTIONS or self.columns_read is None):
+            return self
+        if spec.image_columns:
+            raise ConfigurationError(
+                "truncate_column cannot leave room for image_columns, since only the server can count an "
+                "image's tokens. Cut the text in the template, as in {{ text[:4000] }}."
+            )
+        answer_tokens = 1 if spec.choice_probabilities else self.fields.get("max_tokens", 0)
+        return replace(self, truncator=Truncator.of(column, engine, self.api, answer_tokens))
+
     def columns(self) -> dict[str, str]:
         """Each column that it reads, with the option that names it."""
-        columns = {name: t.option for t in (self.system, self.template) if t for name in t.columns()}
+        columns = dict.fromkeys(self.images.columns if self.images else (), "image_columns")
+        columns |= {name: t.option for t in (self.system, self.template) if t for name in t.columns()}
         columns |= dict.fromkeys(self.field_columns, "field_columns")
         if self.messages_column:
             columns[self.messages_column] = "messages_column"
@@ -87,6 +111,8 @@ class Prompter:
             columns[self.prompt_column] = "prompt_column"
         if self.params_column:
             columns[self.params_column] = "params_column"
+        if self.truncator:
+            columns.setdefault(self.truncator.column, "truncate_column")
         return columns
 
     @property
@@ -99,6 +125,7 @@ class Prompter:
         before: list[str] = []
         for template in filter(None, (self.system, self.template)):
             names = replace(template, field_columns=()).columns()
+            before += self.images.columns if self.images and template is self.template else ()
             if template.field_columns:
                 return before + names[: names.index("fields")]
             before += names
@@ -118,10 +145,25 @@ class Prompter:
         return None if reads_all else list(self.columns())
 
     def request(self, values: Mapping[str, Any]) -> Request:
-        """Its `params` are the row's own alone. Raises `RowError`."""
-        return Request(self.prompt(values), self.params(values))
+        """For counting tokens: images are names, and `params` are the row's own alone. Raises `RowError`."""
+        return Request(self._named_prompt(self.fit(values)), self.params(values))
+
+    def fit(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`values` itself, unless `truncate_column` has to be cut. Raises `RowError`."""
+        if not self.truncator:
+            return values
+        fields = {**self.fields, **self.params(values)}
+        preferred = fields.get("max_completion_tokens")
+        answer_tokens = preferred if type(preferred) is int else fields.get("max_tokens", 0)
+        return self.truncator.fit(values, self._named_prompt, fields, answer_tokens)
+
+    def valid_prompts(self, rows: Iterable[Mapping[str, Any]]) -> Iterator[Any]:
+        for values in rows:
+            with suppress(RowError):
+                yield self.prompt(self.fit(values))
 
     def prompt(self, values: Mapping[str, Any]) -> Prompt:
+        """Its images are not read yet. Raises `RowError`."""
         if self.messages_column:
             messages = to_messages(_required(values, self.messages_column), self.messages_column)
         else:
@@ -133,7 +175,11 @@ class Prompter:
             messages = [{"role": "user", "content": text}]
         if self.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system.render(values)})
-        return messages
+        return self.images.add_parts(messages, values) if self.images else messages
+
+    def _named_prompt(self, values: Mapping[str, Any]) -> Prompt:
+        prompt: Any = self.prompt(values)
+        return self.images.with_names(prompt) if self.images else prompt
 
     def params(self, values: Mapping[str, Any]) -> dict[str, Any]:
         if not self.params_column or is_null(given := values.get(self.params_column)) or given == "":
@@ -150,6 +196,12 @@ class Prompter:
         if not isinstance(limit, int | float) or not 0 < limit < 2**31 or limit % 1:
             raise RowError("invalid_input", f"max_tokens must be a whole number above 0, not {limit!r}.")
         return {**fields, "max_tokens": int(limit)} if "max_tokens" in fields else fields
+
+    def check_engine(self, engine: Engine) -> None:
+        """Raises `ConfigurationError` if it takes no images, or shorter prompts than rows are cut to."""
+        for part in (self.images, self.truncator):
+            if part:
+                part.check_engine(engine)
 
     def refuse_tool_calls(self, answers: list[Any], replies: Sequence[Reply]) -> list[Any]:
         """Fails each row whose own tools were called, unless a formatter reads the call."""
@@ -186,6 +238,14 @@ def _template(source: str, option: str, constants: Mapping[str, Any], spec: Gene
 
     template = Template(source, option, constants)
     return template.with_fields(spec.field_columns) if spec.field_columns else template
+
+
+def _images(spec: GenerateSpec) -> "Images | None":
+    if not spec.given("image_columns", "image_root", "image_hosts"):
+        return None
+    from beam_llm.tasks.images import Images  # It loads Pillow.
+
+    return Images.of(spec)
 
 
 def _in_api_terms(params: dict[str, Any], api: Api) -> dict[str, Any]:

@@ -18,7 +18,7 @@ PROMPT_OPTIONS = frozenset(
         *OutputOptions.model_fields,
         "field_columns",
     }.union(TaskOptions.model_fields)
-    - {"output_column", "pk_column", "keep_columns", "task"}
+    - {"output_column", "pk_column", "keep_columns", "task", "image_root", "image_hosts"}
 )
 _SYSTEM = {"system_prompt", "system_prompt_file"}
 _CHAT_TEMPLATE = {"chat_template", "chat_template_file"}
@@ -99,5 +99,8 @@ def _unusable(options: Mapping[str, Any]) -> set[str]:
     if "output_formatter" not in options:
         names |= {"tools", "n"}
     if options.get("api") == "completions":
-        names |= {*_SYSTEM, "chat_template_kwargs", "tools"}
+        names |= {*_SYSTEM, "chat_template_kwargs", "tools", "image_columns"}
+    has_images = "image_columns" in options.keys() - names
+    if not (has_images or {"messages_column", "image_hosts"} <= options.keys()):
+        names |= {"image_root", "image_hosts"}
     return names
