@@ -22,7 +22,7 @@ Values = Mapping[str, Any]
 
 _OPTION = "truncate_column"
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_TOKENIZE = Route("/../tokenize", {"prompt": "Hi"})
+_TOKENIZE = Route("/tokenize", {"prompt": "Hi"}, is_versioned=False)
 # Few texts have more, so a first try at this length seldom fits.
 _CHARS_A_TOKEN = 6
 
