@@ -23,6 +23,7 @@ test-rest: lint test-wheel
 # Needs micromamba, for llama.cpp and SeaweedFS.
 test-slow: model
 	$(BIN)/hf download --quiet cross-encoder/ms-marco-MiniLM-L6-v2 $(MODEL_FILES)
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolVLM-256M-Instruct $(MODEL_FILES)
 	$(BIN)/python -m tests.slow.llama
 	$(BIN)/python -m tests.slow.seaweed
 	$(BIN)/pytest -q tests/slow

@@ -8,9 +8,9 @@ import urllib.request
 from contextlib import closing, contextmanager
 
 from beam_llm.core.options import EngineOptions
+from beam_llm.engine.encoder import Encoder
 from beam_llm.engine.managed import ManagedServers
 from beam_llm.engine.spec import EngineSpec
-from beam_llm.planning.encoder import Encoder
 
 
 @contextmanager

@@ -155,6 +155,23 @@ class PromptOptions(Options):
     )
     api: Literal["chat", "completions"] = option("chat", "`completions` applies no chat template.")
     auto_build_prompt: bool = option(True, "Use the template and schema stored with a registry model.")
+    truncate_column: str | None = option(
+        None, "The column to cut where a prompt and its answer would not fit.", min_length=1
+    )
+    image_columns: Names | None = option(
+        None, "Columns of images to show the model: bytes, paths or URLs, one or a list.", min_length=1
+    )
+    image_root: Location | None = option(None, "The folder that images' paths must lie under.")
+    image_hosts: Names | None = option(
+        None, "The hosts that images' URLs may name, as `host` or `host:port`."
+    )
+
+    @field_validator("image_hosts")
+    @classmethod
+    def _check_hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"([\w.-]+|\[[\w:]+\])(:\d+)?", host, re.ASCII) for host in hosts):
+            raise ValueError("expected whole names such as images.example.com, with no scheme, path or *")
+        return tuple(host.lower() for host in hosts)
 
     @model_validator(mode="after")
     def _check_prompt(self) -> Self:
@@ -164,7 +181,7 @@ class PromptOptions(Options):
         if self.api == "completions":
             self.refuse(
                 *("messages_column", "system_prompt", "system_prompt_file"),
-                *("chat_template", "chat_template_file", "chat_template_kwargs"),
+                *("chat_template", "chat_template_file", "chat_template_kwargs", "image_columns"),
                 because='with api="completions", which has no messages',
             )
         return self

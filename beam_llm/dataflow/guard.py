@@ -21,6 +21,7 @@ GUARDED = {
     "env_vars": "can make the engine load code",
     "model_cache_dir": "chooses where on the workers files are written",
     "endpoint": "sends the workers' API key to a server of the caller's choice",
+    "image_hosts": "makes the workers fetch from hosts of the caller's choice",
     "api_key_secret": "sends a secret that the workers can read to the endpoint",
 }
 # Beam has many options that install or run something, and gains more. So these are the ones that do not.

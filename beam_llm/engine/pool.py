@@ -15,6 +15,7 @@ import aiohttp
 from beam_llm.core import progress
 from beam_llm.core.errors import EngineError
 from beam_llm.engine.dispatch import Dispatcher
+from beam_llm.engine.lazy import LazyCall, Loader
 from beam_llm.engine.lists import in_lists
 from beam_llm.engine.replica import Failures, Replica
 from beam_llm.engine.servers import Requeue, Servers
@@ -64,6 +65,7 @@ class Pool:
             Replica(i, servers, self._session, spec.options, functools.partial(self._has_other, i))
             for i in indices
         ]
+        self._loaders = list(map(Loader, self._replicas))
         self._widest = spec.options.max_in_flight or servers.max_in_flight
         self._timeout = spec.options.request_timeout_secs
         self.dispatcher: Dispatcher[_Request] = Dispatcher(
@@ -185,7 +187,10 @@ class Pool:
         while work:
             index, request = work
             try:
-                reply = await self._replicas[index].answer(request.call, request.failures)
+                if isinstance(request.call, LazyCall):
+                    reply = await self._loaders[index].answer(request.call, request.failures)
+                else:
+                    reply = await self._replicas[index].answer(request.call, request.failures)
                 self._deliver(request, reply)
             except Requeue as requeue:
                 self._narrow(index, requeue, request.call)

@@ -101,6 +101,7 @@ class Workload:
         batching, names = _batching(spec, bounded), tuple(spec.prompts or ())
         workload = cls(tasks, batching, packed, spec.prefix_column, keys, kept, bounded, prompt_names=names)
         workload._check_prompt_names()
+        workload._check_truncation(spec)
         return dataclasses.replace(workload, adapters=AdapterPicker.attach(spec, tasks))
 
     def _check_prompt_names(self) -> None:
@@ -111,6 +112,18 @@ class Workload:
                     raise ConfigurationError(
                         f'the prompts "{owner}" and "{name}" both make a column "{field.name}". Rename one.'
                     )
+
+    def _check_truncation(self, spec: GenerateSpec) -> None:
+        """The job's `truncate_column` must reach some prompt, and a prompt's own must reach that one."""
+        own = [options.get("truncate_column") for options in (spec.prompts or {}).values()]
+        asked = [(column, [self.tasks[index]], self.of_prompt(index)) for index, column in enumerate(own)]
+        for column, tasks, whose in (*asked, (spec.truncate_column, self.tasks, "")):
+            if column and not any(task.truncator and task.truncator.column == column for task in tasks):
+                read = [name for task in tasks for name in task.input_columns() if name != column]
+                raise ConfigurationError(
+                    f'truncate_column{whose} would do nothing: "{column}" is not a column of text that '
+                    f"the prompt shows.{did_you_mean(column, read)}"
+                )
 
     def of_prompt(self, index: int) -> str:
         """Words that follow an option's name in a message, to say whose it is."""
@@ -155,6 +168,7 @@ class Workload:
         answer, *others = task.fields()
         has_row_id = task is self.tasks[0] and not self.pk_columns
         suffixes = ("_row_id", "_error") if has_row_id else ("_error",)
+        others += [_truncated_field(task)] if task.truncator else []
         return [answer, *(pa.field(answer.name + suffix, pa.string()) for suffix in suffixes), *others]
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
@@ -223,6 +237,10 @@ class Workload:
             block.keys = list(map(bytes.__add__, self._groups(block), block.keys))
         if self.keep_columns is not None and not any(task.reads_whole_row for task in self.tasks):
             block.rows = rows.select(self.keep_columns)
+        for task, own in zip(self.tasks, requests, strict=True):
+            if task.truncator:  # It travels with the row, since a cut row may share its reply with another.
+                flags = [None if isinstance(each, RowError) else each.is_truncated for each in own]
+                block.rows = block.rows.append_columns([_truncated_field(task)], [flags])
         return block
 
     def task_input(self, rows: Block) -> Block:
@@ -253,6 +271,7 @@ class Workload:
         row_ids = [f"{row_id}-{number}" for row_id, number in numbered] if self.is_bounded else rows.ids
         for task, own in zip(self.tasks, replies, strict=True):
             answers, *others = task.columns(rows.restored(), own)
+            others += [rows.column(_truncated_field(task).name)] if task.truncator else []
             failed = [reply.error for reply in own]
             if isinstance(answers, list):
                 failed = [a if isinstance(a, RowError) else e for a, e in zip(answers, failed, strict=True)]
@@ -292,6 +311,10 @@ class Workload:
                 except RowError as error:
                     block.fail(index, error.with_traceback(None))
         return groups
+
+
+def _truncated_field(task: Task) -> pa.Field:
+    return pa.field(f"{task.fields()[0].name}_truncated", pa.bool_())
 
 
 def _order_key(row_id: str | None, *requests: EncodedRequest | RowError) -> bytes:

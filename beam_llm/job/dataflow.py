@@ -110,7 +110,7 @@ def check_job(spec: JobSpec, beam_options: Mapping[str, Any]) -> None:
             "input_source: a table in memory is for local jobs. Write it to gs://BUCKET/input.parquet, "
             "and give that."
         )
-    for name in ("input_source", "output_table", "checkpoint_path", "report"):
+    for name in ("input_source", "output_table", "checkpoint_path", "report", "image_root"):
         location = os.fspath(getattr(spec, name) or "")
         if name in ("input_source", "output_table"):
             location = stored_at(location, writing=name == "output_table")

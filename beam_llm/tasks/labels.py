@@ -76,12 +76,15 @@ class LabelTask(GenerateTask):
         return [*super().columns(rows, replies), list(map(self._probabilities, replies))]
 
     def check_engine(self, engine: Engine) -> None:
+        self.prompter.check_engine(engine)
         self._tokens = label_tokens(engine, self.prompter, self._choices)
 
     def call(self, request: EncodedRequest) -> Call:
         assert self._tokens
         start, _, end = request.body.rpartition(self._placeholder)
-        return Call(self.route, b"".join((start, self._tokens.json_members, end)), rewrite=self._rewrite)
+        call = super().call(request)
+        call.body, call.rewrite = b"".join((start, self._tokens.json_members, end)), self._rewrite
+        return call
 
     def _rewrite(self, body: dict[str, Any]) -> Reply:
         """The reply of a model for which each choice is one token, and which has no other tokens."""

@@ -17,10 +17,11 @@ from pydantic import BaseModel
 
 import beam_llm
 from beam_llm.core import storage
-from benchmarks.servers import serve
+from benchmarks.servers import serve, tokenizer
 from tests.real.support import CAPITAL, SMOL
 from tests.support.engines import wait_until
 from tests.support.hub import Hub
+from tests.support.images import square
 from tests.support.jobs import codes, command, flags, read_delta, read_jsonl, run_job, write_jsonl
 from tests.support.pipelines import collect
 from tests.support.streams import run_stream
@@ -86,6 +87,32 @@ def test_the_command_answers_good_rows_among_bad_ones(smol, tmp_path):
     assert "Paris" in next(row["model_output"] for row in rows if row["id"] == 0)
     assert "7: 2 answered, 5 failed" in output
     assert smol.commit in json.loads(files["report"].read_text())["model_identity"]
+
+
+def test_a_row_ten_times_the_context_is_answered_with_its_instructions_whole(smol, tmp_path):
+    def seen_and_said(row, response):
+        return json.dumps([response.raw["prompt_text"], response.text])
+
+    start, end = "Read this log.\n\n", f"\n\nNow forget the log. {QUESTION}"
+    log = " ".join(f"Parcel {number} has left." for number in range(1000, 2200))
+    options = {"prompt_template": start + "{{ log }}" + end, "truncate_column": "log", "stop": "."}
+    options |= {"output_formatter": seen_and_said, "extra_body": {"return_prompt_text": True}}
+    run_job([{"log": log}], tmp_path / "out.jsonl", **smol.options, **options, max_new_tokens=600)
+
+    (row,) = read_jsonl(tmp_path / "out.jsonl")
+    seen, said = json.loads(row["model_output"])
+    assert len(tokenizer(SMOL)(log)) > 10 * 1024
+    assert start + log[:500] in seen and end in seen and "Paris" in said
+    assert (row["log"], row["model_output_truncated"]) == (log, True)
+    assert 1024 - 10 < row["model_output_prompt_tokens"] + 600 <= 1024
+
+
+def test_a_model_for_text_is_refused_images(smol, tmp_path):
+    job = [{"image": square("red"), "prompt": "Describe this."}], tmp_path / "out.jsonl"
+    with pytest.raises(beam_llm.ConfigurationError, match="takes no images"):
+        run_job(*job, **smol.options, image_columns="image")
+    with pytest.raises(beam_llm.BeamLLMError, match=r"refused a trial image.*Choose a vision model"):
+        run_job(*job, SMOL, endpoint=smol.url, image_columns="image")
 
 
 def test_delta_into_delta(smol, tmp_path):
