@@ -6,29 +6,30 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
 
 from beam_llm.core import progress, storage
 from beam_llm.core.errors import ConfigurationError, EngineError
-from beam_llm.core.locks import is_locked, try_lock
+from beam_llm.core.hashing import digest
+from beam_llm.core.locks import try_lock
 from beam_llm.core.options import ModelOptions
 from beam_llm.engine import hardware
-from beam_llm.engine.command import Command, check_machine, serve_command
+from beam_llm.engine.command import Command, check_machine, serve_command, template_flag, user_flags
 from beam_llm.engine.diagnose import CURES, explain_failure
 from beam_llm.engine.locate import find_vllm, is_cpu_build
 from beam_llm.engine.servers import Address, Requeue, Servers
 from beam_llm.engine.sharing import Seat
 from beam_llm.engine.spec import EngineSpec
+from beam_llm.engine.warm import EngineFolder, running_engines
 from beam_llm.models import ResolvedModel, fetch_model
 
+_DEVICES = "CUDA_VISIBLE_DEVICES"
 _POLL_SECS = 0.1
-_STOP_WAIT_SECS = 15
 _HEALTHY_SECS = 3600
 # How long a replica that has given up waits before it starts again, the first time.
 _PAUSE_SECS = 60
@@ -39,7 +40,8 @@ _REPORT_SECS = 2
 class ManagedServers(Servers):
     """Making one downloads the model and takes a lease. `start` or `address` starts the servers.
 
-    Setting `abandoned` ends the download.
+    It also stops idle engines of other settings, whose memory this one needs. Setting `abandoned`
+    ends the download.
     """
 
     managed = True
@@ -51,23 +53,40 @@ class ManagedServers(Servers):
         self._spec = spec
         self._model = model
         self._abandoned = abandoned or threading.Event()
-        self._folder = _private_folder() / spec.server_key
+        self._engine = EngineFolder.of(spec.server_key)
+        self._folder = self._engine.path
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._ended: set[str] = set()
         self._reported: dict[str, float] = {}
         """When this process first raised each failure, by its server's token."""
         self._waiting = asyncio.Lock()
         self._folder.mkdir(exist_ok=True)
+        for other in running_engines():
+            if other != self._engine:
+                _replace_if_idle(other)
         self._command = self._build_command()
+        self._about = {"model": spec.options.model_name, "command": self._command_digest()}
+        if self._engine.is_running and self._engine.read("about.json") != self._about:
+            _replace_if_idle(self._engine)
         self.count = len(self._command.environments)
         self.max_in_flight = self._command.max_in_flight
         self._lease = (self._folder / "lease").open("a")
         fcntl.flock(self._lease, fcntl.LOCK_SH)
+        is_kept = spec.options.given("keep_engine_secs")
+        self._keep = self._engine.keep(spec.options.keep_engine_secs or 0) if is_kept else None
         self.seat: Seat = Seat(self._folder, self.count)
 
     @property
     def notes(self) -> tuple[str, ...]:
         return self._command.notes
+
+    @property
+    def description(self) -> str:
+        if not self._gpus:
+            return f"this machine's CPU ({os.cpu_count()} cores)"
+        used = {device for each in self._command.environments for device in each[_DEVICES].split(",")}
+        names = Counter(gpu.name for gpu in self._gpus if gpu.device in used)
+        return "this machine's " + " and ".join(f"{count} x {name}" for name, count in names.items())
 
     def start(self) -> None:
         self._ensure_supervisor()
@@ -110,17 +129,20 @@ class ManagedServers(Servers):
 
     def close(self) -> None:
         self.seat.close()
+        if self._keep:
+            self._keep.close()
         self._lease.close()
-        wait_for_stop(self._spec.server_key)
+        self._engine.wait_for_stop()
         if self._supervisor:
             self._supervisor.poll()
 
     def _build_command(self) -> Command:
         spec, options = self._spec, self._spec.options
         program = find_vllm(options.vllm_executable)
-        visible, is_cpu = (options.env_vars or {}).get("CUDA_VISIBLE_DEVICES"), is_cpu_build(program)
-        gpus = [] if is_cpu else hardware.gpus(visible)
-        check_machine(options, gpus, is_cpu)
+        visible, is_cpu = (options.env_vars or {}).get(_DEVICES), is_cpu_build(program)
+        self._gpus = gpus = [] if is_cpu else hardware.gpus(visible)
+        if not self._engine.is_running:  # If it is, it holds what the check would find missing.
+            check_machine(options, gpus, is_cpu)
         folder = fetch_model(self._model, options.group(ModelOptions), on_progress=self._show_download)
         chosen = {"reasoning-parser": spec.reasoning_parser} if spec.reasoning_parser else {}
         if spec.is_pooling:
@@ -132,6 +154,14 @@ class ManagedServers(Servers):
             chosen["chat-template"] = str(draft.replace(template))
         return serve_command(options, program, folder, self._model.config, gpus, chosen)
 
+    def _command_digest(self) -> str:
+        """What can change under a warm engine while the options stay the same."""
+        inherited = {name: value for name, value in os.environ.items() if name.startswith("VLLM_")}
+        devices = [each.get(_DEVICES) for each in self._command.environments]
+        template = template_flag(user_flags(self._spec.options))
+        facts = [self._command.arguments, inherited, devices, template]
+        return digest(json.dumps(facts, sort_keys=True).encode()).hex()
+
     def _show_download(self, done: int, total: int) -> None:
         if self._abandoned.is_set():
             raise EngineError("The engine was stopped.")
@@ -140,9 +170,7 @@ class ManagedServers(Servers):
 
     def _look_for(self, replica: int) -> Address | None:
         self._ensure_supervisor()
-        try:
-            state: dict[str, Any] = json.loads((self._folder / "state.json").read_text())
-        except FileNotFoundError:
+        if not (state := self._engine.read("state.json")):
             return None
         if failure := state["failures"][replica]:
             if not all(state["failures"]):
@@ -179,6 +207,7 @@ class ManagedServers(Servers):
                 return
             for stale in [self._folder / "state.json", *self._folder.glob("restart-*")]:
                 stale.unlink(missing_ok=True)
+            storage.write(str(self._folder / "about.json"), json.dumps(self._about).encode())
             settings = {
                 "arguments": self._command.arguments,
                 "environments": self._command.environments,
@@ -202,25 +231,12 @@ class ManagedServers(Servers):
                 pipe.write(json.dumps(settings).encode())
 
 
+def _replace_if_idle(engine: EngineFolder) -> None:
+    if not engine.is_in_use:
+        progress.set_status("Stopping an idle engine that has other settings")
+        engine.stop()
+
+
 def wait_for_stop(server_key: str) -> None:
-    """Waits until the servers are gone, unless some process still uses them."""
-    folder = _private_folder() / server_key
-    deadline = time.monotonic() + _STOP_WAIT_SECS
-    while folder.exists() and time.monotonic() < deadline:
-        with (folder / "lease").open("a") as lease:
-            # Clients share the lease. A supervisor that is stopping has it to itself.
-            if not try_lock(lease, fcntl.LOCK_EX) and try_lock(lease, fcntl.LOCK_SH):
-                return
-        if not is_locked(folder / "alive"):
-            return
-        time.sleep(_POLL_SECS / 4)
-
-
-def _private_folder() -> Path:
-    """On the machine's own disk, since a home folder may be shared between machines."""
-    folder = Path(tempfile.gettempdir()) / f"beam-llm-{os.getuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise ConfigurationError(f"{folder} belongs to another user. Remove it, or set TMPDIR.")
-    storage.make_private_folder(folder)
-    return folder
+    """Waits until the servers are gone, unless they are kept or some process still uses them."""
+    EngineFolder.of(server_key).wait_for_stop()

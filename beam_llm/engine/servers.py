@@ -51,6 +51,11 @@ class Servers:
         """What the job's report should say of the servers."""
         return tuple(key.note for key in self._keys if key.note)
 
+    @property
+    def description(self) -> str:
+        """What does the work, in words."""
+        return f"the server{'s' * (self.count > 1)} at {', '.join(self._urls)}"
+
     def key_of(self, replica: int) -> ApiKey:
         return self._keys[replica] if self._keys else ApiKey()
 

@@ -4,6 +4,9 @@ It shares a folder with its clients:
 
 - `lease`: every client holds a shared lock on it. When none does, the servers are stopped. The
   kernel drops a killed client's lock, so that needs no goodbye.
+- `keep`: seconds for which the servers stay all the same, counted from the file's time of change. The
+  supervisor renews that time while a client holds a shared lock on it. Emptying it ends the wait.
+- `about.json`: the model, and a digest of the servers' command. Only clients use it.
 - `alive`: locked for as long as the supervisor runs.
 - `state.json`: each replica's URL once it is ready, or its failure.
 - `restart-TOKEN`: asks to replace the server of that token. However many ask, it happens once.
@@ -145,11 +148,13 @@ class Replica:
 def supervise(folder: Path, settings: dict[str, Any]) -> None:
     replicas = [Replica(folder, settings, index) for index in range(len(settings["environments"]))]
     published = None
-    with (folder / "lease").open("a") as lease:
+    with (folder / "lease").open("a") as lease, (folder / "keep").open("a") as keep:
         try:
-            while _is_held(lease):
+            while _is_kept(folder, keep) or _is_held(lease):
                 for replica in replicas:
                     replica.check()
+                if all(replica.failure for replica in replicas):
+                    keep.truncate(0)
                 servers = [replica.server for replica in replicas]
                 state = {
                     "replicas": [
@@ -162,8 +167,24 @@ def supervise(folder: Path, settings: dict[str, Any]) -> None:
                     (folder / "state.new").replace(folder / "state.json")
                 time.sleep(_POLL_SECS)
         finally:
+            keep.truncate(0)
             _stop([replica.server for replica in replicas if replica.server])
             (folder / "state.json").unlink(missing_ok=True)
+
+
+def kept_secs(folder: Path) -> float:
+    """How much longer the servers stay if no client uses them."""
+    with suppress(FileNotFoundError):
+        if secs := (folder / "keep").read_text():
+            return max((folder / "keep").stat().st_mtime + float(secs) - time.time(), 0.0)
+    return 0.0
+
+
+def _is_kept(folder: Path, keep: Any) -> bool:
+    if _is_held(keep):
+        os.utime(keep.fileno())
+    fcntl.flock(keep, fcntl.LOCK_UN)
+    return kept_secs(folder) > 0
 
 
 def _stop(servers: list[Server]) -> None:
