@@ -25,7 +25,7 @@ from beam_llm.tasks.prompts import columns_read
 
 def make_plan(
     blocks: Iterable[Block], workload: Workload, checkpoint: Checkpoint | None, gpu_type: str | None
-) -> Plan:
+) -> tuple[Plan, Survey]:
     """`gpu_type` is None for this machine."""
     tasks = cast(Sequence[GenerateTask], workload.tasks)
     engine, prompters = tasks[0].engine, [task.prompter for task in tasks]
@@ -44,7 +44,7 @@ def make_plan(
         )
     if "tokenizer" in user_flags(engine.options):
         notes.append("Tokens are counted with the model's own tokenizer, not that of vllm_server_kwargs.")
-    return _assess(survey, meter, workload, notes)
+    return _assess(survey, meter, workload, notes), survey
 
 
 def _assess(survey: Survey, meter: Meter, workload: Workload, notes: Sequence[str]) -> Plan:

@@ -1,7 +1,7 @@
 """What a plan found, as plain data and in words."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 _LABEL_WIDTH = 10
@@ -101,15 +101,20 @@ class Plan:
     field_order: dict[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
 
     def __str__(self) -> str:
-        lines = []
-        for label, text in _sections(self):
-            lines.append(label.ljust(_LABEL_WIDTH) + textwrap.indent(text, " " * _LABEL_WIDTH)[_LABEL_WIDTH:])
-        return "\n".join(lines)
+        return labelled(_sections(self))
+
+
+def labelled(sections: Iterable[tuple[str, str]]) -> str:
+    """Each text, indented beside its label."""
+    indent = " " * _LABEL_WIDTH
+    return "\n".join(
+        label.ljust(_LABEL_WIDTH) + textwrap.indent(text, indent)[_LABEL_WIDTH:] for label, text in sections
+    )
 
 
 def _sections(plan: Plan) -> Iterator[tuple[str, str]]:
     if plan.example is not None:
-        yield "Example", _quoted(plan.example)
+        yield "Example", quoted(plan.example)
     for order in dict.fromkeys(plan.field_order.values()):
         yield "Fields", _printable(", ".join(order))
     times = f" x {len(plan.prompts)} prompts" if len(plan.prompts) > 1 else ""
@@ -130,7 +135,7 @@ def _sections(plan: Plan) -> Iterator[tuple[str, str]]:
         yield "Compute", "\n".join(_compute(plan))
     for advice in plan.advice:
         caution = f"Order can change answers, so try this {advice.option} on a few rows first:"
-        yield "Advice", f"{advice}\n{caution}\n{_quoted(advice.template)}"
+        yield "Advice", f"{advice}\n{caution}\n{quoted(advice.template)}"
     for note in plan.notes:
         yield "Note", _printable(note)
 
@@ -164,8 +169,9 @@ def _tree(prefixes: Sequence[SharedPrefix], indent: str = "") -> Iterator[str]:
         yield from _tree(prefix.children, f"{indent}  ")
 
 
-def _quoted(text: str) -> str:
-    if len(text) > _EXAMPLE_CHARS:
+def quoted(text: str, *, whole: bool = False) -> str:
+    """Text from a row, behind a bar. Unless it is wanted `whole`, a long one loses its middle."""
+    if len(text) > _EXAMPLE_CHARS and not whole:
         half = _EXAMPLE_CHARS // 2
         text = f"{text[:half]} [{len(text) - 2 * half:,} characters left out] {text[-half:]}"
     return "\n".join(f"| {_printable(line)}".rstrip() for line in text.rstrip("\n").split("\n"))

@@ -38,20 +38,20 @@ def sample_size(requests: Sequence[Pending]) -> int:
 
 def short_runs(total: int, size: int) -> list[Run]:
     """For a sorted order, in which a request's best match is a close neighbour."""
-    return _runs(total, size, max(size // _SHORT_RUN, 1), warm_share=0.25)
+    return random_runs(total, size, max(size // _SHORT_RUN, 1), 0.25, random.Random(0))
 
 
 def long_runs(total: int, size: int) -> list[Run]:
     """For any other order, in which it is anywhere in the cache."""
-    return _runs(total, max(size, _LONG_RUNS * _SHORT_RUN), _LONG_RUNS, warm_share=0.6)
+    return random_runs(total, max(size, _LONG_RUNS * _SHORT_RUN), _LONG_RUNS, 0.6, random.Random(0))
 
 
-def _runs(total: int, size: int, count: int, warm_share: float) -> list[Run]:
+def random_runs(total: int, size: int, count: int, warm_share: float, chance: random.Random) -> list[Run]:
+    """`count` runs of about `size` places in all. Even steps could fall in time with groups of one size."""
     if total <= size:
         return [Run(range(0), range(total))]
     warm = int(size // count * warm_share)
     counted = size // count - warm
-    chance = random.Random(0)  # Even steps could fall in time with groups of one size.
     starts = [
         chance.randint(total * index // count, total * (index + 1) // count - counted)
         for index in range(count)

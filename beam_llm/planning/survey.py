@@ -30,6 +30,9 @@ class Pending:
     """Its place in the job's order, which a key of the user's may lead."""
     task: int
     rows: int = 0
+    row_number: int = 0
+    row_id: str | None = None
+    """These two are of the last row that asks it."""
 
 
 @dataclass
@@ -62,6 +65,8 @@ def take_survey(
             outcome = (
                 request if isinstance(request, RowError) else requests.add(values, task, request, order_key)
             )
+            if isinstance(outcome, Pending):
+                outcome.row_number, outcome.row_id = len(outcomes) // len(asked), row_id
             outcomes.append((row_id if has_key else None, outcome))
 
     survey.rows = len(outcomes) // len(workload.tasks)
