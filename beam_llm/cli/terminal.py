@@ -86,6 +86,26 @@ class _WarningHandler(logging.Handler):
             warn(record.getMessage())
 
 
+class _StatusHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.INFO:
+            print(printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def showing_status() -> Iterator[None]:
+    """Prints what this package waits for, such as a download or the engine's start."""
+    logger, handler = logging.getLogger("beam_llm"), _StatusHandler()
+    level = logger.level
+    logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
 @contextlib.contextmanager
 def showing_warnings() -> Iterator[None]:
     """Prints the warnings that this package logs, and none of other libraries'."""
