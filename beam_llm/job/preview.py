@@ -1,5 +1,6 @@
 """A few rows of a job, answered by the job's own tasks with no pipeline."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -105,7 +106,10 @@ def try_job(options: dict[str, Any], pipeline_options: Any, on_row: Callable[[Tr
 def _answer(workload: Workload, rows: Block) -> Iterator[TriedRow]:
     rows.places = [(index, None) for index in range(len(rows))]
     inputs, encoded = rows.restored().values(), workload.encode(rows)
-    with closing(send_now(workload, (Chunk([encoded.take([i])], 0) for i in range(len(rows))))) as answers:
+    identical = defaultdict(list)  # Together, so that they are numbered as a job numbers them.
+    for index, row_id in enumerate(encoded.rows.ids):
+        identical[row_id].append(encoded.take([index]))
+    with closing(send_now(workload, (Chunk(blocks, 0) for blocks in identical.values()))) as answers:
         for answered in answers:
             index, [values] = rows.places.index(answered.rows.places[0]), answered.rows.values()
             exchanges = [

@@ -35,7 +35,8 @@ class Round:
 def send_now(workload: Workload, chunks: Iterable[Chunk]) -> Generator[Answered, None, None]:
     """Sends as a job does, with no pipeline and no checkpoint. Gives each chunk as soon as it is answered."""
     with closing(Sender(workload, None, Monitor())) as sender:
-        yield from sender.send(chunks)
+        for chunk in chunks:  # A range each, or it would wait for the chunks before it.
+            yield from sender.send([chunk])
         yield from sender.drain()
 
 

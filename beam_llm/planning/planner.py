@@ -7,12 +7,12 @@ from typing import cast
 from beam_llm.core.block import Block
 from beam_llm.core.errors import RowError
 from beam_llm.engine.command import user_flags
+from beam_llm.engine.encoder import Encoder, find_model
 from beam_llm.inference.checkpoint import Checkpoint
 from beam_llm.inference.field_orders import field_orders
 from beam_llm.inference.workload import Workload
 from beam_llm.planning.advice import advise
 from beam_llm.planning.capacity import find_capacity
-from beam_llm.planning.encoder import Encoder, find_model
 from beam_llm.planning.lengths import measure_lengths
 from beam_llm.planning.result import Plan
 from beam_llm.planning.sample import Meter, sample_size, short_runs

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from beam_llm.core.errors import RowError
+from beam_llm.engine.encoder import Encoder
 from beam_llm.planning.cache import Blocks, computed_tokens, floor_of
 from beam_llm.planning.capacity import Capacity
-from beam_llm.planning.encoder import Encoder
 from beam_llm.planning.survey import Pending
 from beam_llm.tasks.prompts import Prompter
 

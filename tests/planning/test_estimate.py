@@ -58,7 +58,7 @@ def test_the_true_time_is_in_a_range_that_says_so_if_it_is_wide(engine, answers)
 
     assert found.hours[0] <= whole.seconds / 3600 <= found.hours[1]
     assert found.hours[1] <= 2 * found.hours[0] or (engine == "CPU" and "wide" in str(found))
-    assert found.generated_tokens == pytest.approx((sum(whole.answers),) * 2, rel=0.3)
+    assert found.generated_tokens[0] <= sum(whole.answers) <= found.generated_tokens[1]
 
 
 def test_it_scales_to_rows_that_the_plan_did_not_read_and_to_tokens_that_it_cannot_count():
