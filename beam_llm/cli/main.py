@@ -56,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if others and not parsed.takes_beam_flags:
             name = others[0].lstrip("-").partition("=")[0]
             raise ConfigurationError(f'unknown option "{name}".{did_you_mean(name, parsed.names)}')
-        parsed.beam_flags = apply_config(parsed, others, JobSpec)
+        parsed.beam_flags = apply_config(parsed, others, JobSpec, EstimateOptions)
         with escaped_output(), showing_warnings():
             return int(parsed.command(parsed) or 0)
     except BeamLLMError as error:

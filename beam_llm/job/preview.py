@@ -13,6 +13,7 @@ from beam_llm.engine.client import engine_for
 from beam_llm.inference.field_orders import field_orders
 from beam_llm.inference.sender import Chunk
 from beam_llm.inference.workload import Workload
+from beam_llm.job.notebook import table_html
 from beam_llm.job.plan import find_checkpoint, parse_dry_run
 from beam_llm.job.prepare import open_input, with_field_orders
 from beam_llm.job.spec import EstimateOptions, JobSpec
@@ -49,7 +50,7 @@ class Preview:
         return f"<Preview of {len(self.rows):,} rows, {self.error_rows:,} failed>"
 
     def _repr_html_(self) -> str:
-        return str(self.to_pandas().to_html())
+        return table_html(self.to_pandas(), f"{len(self.rows):,} rows tried, {self.error_rows:,} failed")
 
 
 class Exchange(NamedTuple):
