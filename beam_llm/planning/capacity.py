@@ -30,6 +30,13 @@ _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, 
 class Capacity(NamedTuple):
     cache: Cache
     max_model_len: int | None
+    answer_room: int = 1
+    """The tokens that a prompt must leave free."""
+    can_cache: bool = True
+    """False for a model that could reuse no prefix, whatever its settings."""
+
+    def refuses(self, prompt_tokens: int) -> bool:
+        return bool(self.max_model_len and prompt_tokens + self.answer_room > self.max_model_len)
 
 
 def find_capacity(options: EngineOptions, model: ResolvedModel, gpu_type: str | None) -> Capacity:

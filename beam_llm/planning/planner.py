@@ -14,12 +14,13 @@ from beam_llm.inference.workload import Workload
 from beam_llm.planning.advice import advise
 from beam_llm.planning.capacity import find_capacity
 from beam_llm.planning.lengths import measure_lengths
+from beam_llm.planning.pooling import pooling_capacity
 from beam_llm.planning.result import Plan
 from beam_llm.planning.sample import Meter, sample_size, short_runs
 from beam_llm.planning.sketch import Sketch
 from beam_llm.planning.survey import Pending, Survey, take_survey
 from beam_llm.planning.tree import largest_prefixes
-from beam_llm.tasks.generate import GenerateTask
+from beam_llm.tasks.build import PromptTask
 from beam_llm.tasks.prompts import columns_read
 
 
@@ -27,10 +28,12 @@ def make_plan(
     blocks: Iterable[Block], workload: Workload, checkpoint: Checkpoint | None, gpu_type: str | None
 ) -> tuple[Plan, Survey]:
     """`gpu_type` is None for this machine."""
-    tasks = cast(Sequence[GenerateTask], workload.tasks)
+    tasks = cast(Sequence[PromptTask], workload.tasks)
     engine, prompters = tasks[0].engine, [task.prompter for task in tasks]
     model = find_model(engine)
     capacity = find_capacity(engine.options, model, gpu_type)
+    if engine.is_pooling:
+        capacity = pooling_capacity(capacity, engine.options, model)
     encoders = {
         api: Encoder(own, model, api) for api, own in {t.prompter.api: t.engine for t in tasks}.items()
     }
@@ -61,7 +64,7 @@ def _assess(survey: Survey, meter: Meter, workload: Workload, notes: Sequence[st
     in_input_order = computed(requests)
     if workload.batching.strategy == "off":
         planned = in_input_order
-    elif workload.has_groups or len(workload.tasks) > 1:
+    elif workload.has_groups or len(workload.tasks) > 1 or workload.tasks[0].engine.is_pooling:
         planned = computed(sorted(requests, key=attrgetter("order_key")))
     else:
         planned = best.computed
@@ -86,7 +89,7 @@ def _assess(survey: Survey, meter: Meter, workload: Workload, notes: Sequence[st
         prompt_tokens=round(best.prompt_tokens),
         input_order_tokens=round(in_input_order),
         planned_tokens=round(planned),
-        floor_tokens=round(best.floor),
+        floor_tokens=round(best.floor if meter.capacity.can_cache else best.prompt_tokens),
         advice=tuple(advise(meter, requests, size // 4, workload.of_prompt)) if accepted else (),
         sampled=len(requests) > size or not survey.is_whole,
         notes=(*_notes(survey, meter, size), *notes),

@@ -105,8 +105,10 @@ class Meter:
 
     def accepted(self, pending: Pending) -> Encoded | None:
         """None if the engine would refuse the request."""
-        encoded, limit = self.encode(pending), self.capacity.max_model_len
-        return None if isinstance(encoded, RowError) or (limit and len(encoded.tokens) >= limit) else encoded
+        encoded = self.encode(pending)
+        return (
+            None if isinstance(encoded, RowError) or self.capacity.refuses(len(encoded.tokens)) else encoded
+        )
 
     def failures(self) -> list[RowError]:
         """Among the requests seen so far."""

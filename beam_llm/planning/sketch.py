@@ -22,7 +22,7 @@ class Sketch:
     """`by_prefix` are the requests in sorted order, and `runs` those of them that `meter` tokenizes."""
 
     def __init__(self, meter: Meter, by_prefix: Sequence[Pending], runs: Sequence[Run]) -> None:
-        self._cache, self._max_model_len = meter.capacity
+        self._cache, self._max_model_len = meter.capacity.cache, meter.capacity.max_model_len
         sample = [each for run in runs for place in run.counted if (each := meter.accepted(by_prefix[place]))]
         tokens = sum(len(each.tokens) for each in sample)
         self._token_bytes = sum(each.size for each in sample) / tokens if tokens else 1.0
