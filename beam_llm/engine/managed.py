@@ -19,6 +19,7 @@ from beam_llm.core.hashing import digest
 from beam_llm.core.locks import try_lock
 from beam_llm.core.options import ModelOptions
 from beam_llm.engine import hardware
+from beam_llm.engine.adapters import adapter_flags
 from beam_llm.engine.command import Command, check_machine, serve_command, template_flag, user_flags
 from beam_llm.engine.diagnose import CURES, explain_failure
 from beam_llm.engine.locate import find_vllm, is_cpu_build
@@ -147,6 +148,7 @@ class ManagedServers(Servers):
         chosen = {"reasoning-parser": spec.reasoning_parser} if spec.reasoning_parser else {}
         if spec.is_pooling:
             chosen["runner"] = "pooling"
+        chosen |= adapter_flags(spec, self._show_download)
         if spec.chat_template:
             template = self._folder / "chat_template.jinja"
             draft = template.with_suffix(f".{os.getpid()}")

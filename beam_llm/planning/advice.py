@@ -66,7 +66,9 @@ def _computed(
     """The prompt tokens to compute in sorted order, and whether any prompt failed."""
     # Sorting by the fields in turn walks the prefix tree, and needs no prompt rendered.
     columns = list(dict.fromkeys(name for prompter in prompters for name in prompter.columns()))
-    order = sorted(requests, key=lambda request: [str(request.values.get(name)) for name in columns])
+    order = sorted(
+        requests, key=lambda each: (each.adapter, [str(each.values.get(name)) for name in columns])
+    )
     own = Meter(prompters, meter.encoders, meter.capacity)
     return own.cost(order, short_runs(len(order), size)).computed, bool(own.failures())
 

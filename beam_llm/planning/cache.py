@@ -19,11 +19,12 @@ class Blocks(NamedTuple):
     """One for each whole block."""
 
     @classmethod
-    def of(cls, prompt: Sequence[int], block_size: int) -> Self:
+    def of(cls, prompt: Sequence[int], block_size: int, adapter: bytes = b"") -> Self:
+        """Each adapter has blocks of its own."""
         if block_size < 1:
             raise ValueError(f"block_size must be at least 1, not {block_size}")
         ids = array("I", list(prompt))
-        hashes = [b""]
+        hashes = [adapter]
         for end in range(block_size, len(ids) + 1, block_size):
             block = ids[end - block_size : end].tobytes()
             hashes.append(hashlib.blake2b(hashes[-1] + block, digest_size=12).digest())

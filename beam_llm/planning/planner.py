@@ -53,7 +53,7 @@ def make_plan(
 def _assess(survey: Survey, meter: Meter, workload: Workload, notes: Sequence[str]) -> Plan:
     requests, cache = survey.pending, meter.capacity.cache
     size = sample_size(requests)
-    by_prefix = sorted(requests, key=attrgetter("sort_key"))
+    by_prefix = sorted(requests, key=attrgetter("adapter", "sort_key"))
     runs = short_runs(len(requests), size)
     best = meter.cost(by_prefix, runs)
     sketch = Sketch(meter, by_prefix, runs) if len(requests) > size else None

@@ -89,6 +89,8 @@ class Meter:
         prompter = self.prompters[pending.task]
         request = prompter.request(pending.values)
         fields = {**prompter.fields, **request.params}
+        if isinstance(request.prompt, str):  # A batch file may have plain prompts beside conversations.
+            return request.prompt, fields
         return self.encoders[pending.task].render(request.prompt, fields), fields
 
     def encode(self, pending: Pending) -> Encoded | RowError:
@@ -99,7 +101,7 @@ class Meter:
                 self._encoded[pending] = error.with_traceback(None)
             else:
                 tokens = array("I", self.encoders[pending.task].encode(text, fields))
-                blocks = Blocks.of(tokens, self.capacity.cache.block_size)
+                blocks = Blocks.of(tokens, self.capacity.cache.block_size, pending.adapter)
                 self._encoded[pending] = Encoded(tokens, blocks, len(text.encode()))
         return self._encoded[pending]
 

@@ -52,8 +52,10 @@ class Sketch:
             tokens = round(request.size / self._token_bytes)
             if not self._max_model_len or tokens < self._max_model_len:
                 ends = (int(block_bytes * (index + 1)) for index in range(tokens // block_size))
-                key = request.sort_key
-                yield Blocks(tokens, tuple(end.to_bytes(4) + key[: _key_length(end)] for end in ends))
+                key, adapter = request.sort_key, request.adapter
+                yield Blocks(
+                    tokens, tuple(adapter + end.to_bytes(4) + key[: _key_length(end)] for end in ends)
+                )
 
 
 @functools.lru_cache(maxsize=2**16)

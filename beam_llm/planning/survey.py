@@ -29,6 +29,8 @@ class Pending:
     order_key: bytes
     """Its place in the job's order, which a key of the user's may lead."""
     task: int
+    adapter: bytes
+    """Requests share a prefix only if this is equal."""
     rows: int = 0
     row_number: int = 0
     row_id: str | None = None
@@ -54,7 +56,7 @@ def take_survey(
     blocks: Iterable[Block], workload: Workload, columns: Sequence[str] | None, checkpoint: Checkpoint | None
 ) -> Survey:
     """`columns` are those that make a prompt, or None for all."""
-    survey, requests, pk_columns = Survey(), _Requests(workload.tasks, columns), workload.pk_columns
+    survey, requests, pk_columns = Survey(), _Requests(workload, columns), workload.pk_columns
     outcomes: list[tuple[str | None, Pending | RowError]] = []
     for values, row_id, order_key, *asked in _encoded_rows(blocks, workload):
         if len(outcomes) >= MAX_ROWS or requests.held_chars >= MAX_HELD_CHARS:
@@ -110,10 +112,10 @@ def _drop_answered(requests: dict[RequestId, Pending], checkpoint: Checkpoint, t
 
 
 class _Requests:
-    def __init__(self, tasks: Sequence[Task], columns: Sequence[str] | None) -> None:
+    def __init__(self, workload: Workload, columns: Sequence[str] | None) -> None:
         self.by_id: dict[RequestId, Pending] = {}
         self.held_chars = 0
-        self._tasks, self._columns = tasks, columns
+        self._workload, self._columns = workload, columns
         self._texts: dict[str, str] = {}
         self._occurrences: Counter[bytes] = Counter()
 
@@ -126,8 +128,11 @@ class _Requests:
             values = {
                 name: self._hold(row.get(name)) for name in (row if self._columns is None else self._columns)
             }
-            text = prompt_bytes(self._tasks[task].prompt(request)) or b""
-            self.by_id[wanted] = Pending(values, len(text), request.limit, sort_key(text), order_key, task)
+            text = prompt_bytes(self._workload.tasks[task].prompt(request)) or b""
+            adapter = self._workload.adapter_key(request)
+            self.by_id[wanted] = Pending(
+                values, len(text), request.limit, sort_key(text), order_key, task, adapter
+            )
         return self.by_id[wanted]
 
     def _hold(self, value: Any) -> Any:
