@@ -15,15 +15,16 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from beam_llm.cli.flags import add_flags, apply_config, options_of, with_underscores
 from beam_llm.cli import engine, template
+from beam_llm.cli.flags import add_flags, apply_config, options_of, with_underscores
 from beam_llm.cli.plan import plan_command
 from beam_llm.cli.preview import try_command
 from beam_llm.cli.summary import summary_lines
 from beam_llm.cli.terminal import ProgressConsole, escaped_output, printable, showing_warnings, warn
-from beam_llm.cli.watch import Meter, watch
+from beam_llm.cli.watch import watch
 from beam_llm.core.errors import BeamLLMError, ConfigurationError, JobError, did_you_mean
 from beam_llm.core.options import ModelOptions
+from beam_llm.core.progress import Meter
 from beam_llm.job.handle import InferenceRun
 from beam_llm.job.local import LocalRun
 from beam_llm.job.run import attach, launch, parse_job
