@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from beam_llm.batching.keys import ChatPrefixKeyFn as ChatPrefixKeyFn
     from beam_llm.batching.keys import PromptPrefixKeyFn as PromptPrefixKeyFn
     from beam_llm.batching.transform import BatchByPrefix as BatchByPrefix
+    from beam_llm.cli.preview import preview as preview
     from beam_llm.connectors.delta import ReadFromDelta as ReadFromDelta
     from beam_llm.connectors.delta import WriteToDelta as WriteToDelta
     from beam_llm.core.errors import BeamLLMError as BeamLLMError
@@ -58,6 +59,7 @@ _MODULES = {
     "WriteToDelta": "connectors.delta",
     "output_formatter": "tasks.formatters",
     "plan": "job.plan",
+    "preview": "cli.preview",
     "run_inference": "job.run",
 }
 __all__ = list(_MODULES)

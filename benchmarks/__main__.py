@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import embedding, overhead, peers, report
+from benchmarks import embedding, overhead, peers, prompt_loop, report
 from benchmarks.cells import ARMS, WORKLOADS, chosen_cells
 from benchmarks.on_vllm import TWO_SERVERS, Bench
 
@@ -23,7 +23,7 @@ def parse_arguments():
     add("--input", help="Your own JSON Lines file, as one more workload.")
     add("--template", default="{prompt}", help="Makes a prompt of a row of --input, as str.format does.")
     add("--max_tokens", type=int, default=4, help="The length of the answers to --input.")
-    add("--workloads", nargs="+", choices=[*WORKLOADS, *SUITES])
+    add("--workloads", nargs="+", choices=[*WORKLOADS, prompt_loop.NAME, *SUITES])
     add("--arms", nargs="+", choices=ARMS)
     add("--formats", nargs="+", choices=overhead.FORMATS, help="For overhead and memory. By default jsonl.")
     add("--full", action="store_true", help="Also the slow cells and formats that are left out by default.")
@@ -57,6 +57,9 @@ def runnable_cells(arguments):
 def all_runs(arguments, folder):
     if cells := runnable_cells(arguments):
         yield from Bench(arguments, folder).run(cells)
+    is_default = not (arguments.workloads or arguments.arms or arguments.model)
+    if is_default or prompt_loop.NAME in (arguments.workloads or ()):
+        yield from prompt_loop.prompt_loop(folder, arguments)
     formats = arguments.formats or (overhead.FORMATS if arguments.full else ["jsonl"])
     for name in arguments.workloads or (() if arguments.arms else SUITES):
         if name in SUITES:

@@ -11,7 +11,7 @@ _LARGE = ("400,000 rows", "identical", "one prefix", "wide")
 
 def targets(cells):
     """(what, measured, "≤" or "≥", bound) for each target. `cells` has figures by (workload, arm)."""
-    for what, figure, arguments, sign, bound in [*_on_vllm(), *_on_the_stand_in()]:
+    for what, figure, arguments, sign, bound in [*_on_vllm(), *_of_the_prompt_loop(), *_on_the_stand_in()]:
         try:
             yield what, figure(cells, *arguments), sign, bound
         except KeyError:
@@ -40,6 +40,14 @@ def _on_vllm():
         yield f"speed ÷ stock, {w}", _speed, (w, "ours", "stock"), "≥", bound
     yield "keyed: computed ÷ floor, tenants", _waste, ("tenants", "keyed"), "≤", 1.3
     yield "keyed: speed ÷ stock, unique", _speed, ("unique", "keyed", "stock"), "≥", 0.8
+
+
+def _of_the_prompt_loop():
+    yield "try's first answer: warm ÷ cold", _speed, ("first answer", "cold", "warm"), "≤", 0.1
+    for w in ("xquad", "long answers"):
+        yield f"real time ÷ the estimate's low end, {w}", _estimated, (w, "seconds", "low"), "≥", 1
+        yield f"real time ÷ the estimate's high end, {w}", _estimated, (w, "seconds", "high"), "≤", 1
+        yield f"the estimate's high end ÷ its low end, {w}", _estimated, (w, "high", "low"), "≤", 2
 
 
 def _on_the_stand_in():
@@ -80,6 +88,10 @@ def _against_fastest(cells, workload):
 
 def _waste(cells, workload, arm):
     return cells[workload, arm]["computed"] / cells[workload, arm]["floor"]
+
+
+def _estimated(cells, workload, name, other):
+    return cells[workload, "estimated"][name] / cells[workload, "estimated"][other]
 
 
 def _same_label(cells):

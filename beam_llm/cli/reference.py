@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 
 from beam_llm.cli.flags import default_text, option_groups
-from beam_llm.job.spec import JobSpec
+from beam_llm.job.spec import EstimateOptions, JobSpec
 
 _INTRODUCTION = """# Options
 
 <!-- Made by: python -m beam_llm.cli.reference > docs/options.md -->
 
-Each option is a keyword of `run_inference` and `plan`, a flag of `beam-llm run` and `beam-llm plan`, and a
-parameter of the Flex templates. `Generate` takes all but the Input, Job and Dataflow groups. The handlers
-take the Model, Engine and Requests groups.
+Each option is a keyword of `run_inference`, `preview` and `plan`, a flag of `beam-llm run`, `try` and
+`plan`, and a parameter of the Flex templates. The Try group is for `try` and `preview` alone. `Generate`
+takes all but the Input, Job, Dataflow and Try groups. The handlers take the Model, Engine and Requests
+groups.
 
 - `--input`, `--model` and `--output` are short for `input_source`, `model_name` and `output_table`. A flag
   may have hyphens in place of underscores.
@@ -30,7 +31,7 @@ take the Model, Engine and Requests groups.
 
 def reference() -> Iterator[str]:
     yield _INTRODUCTION
-    for title, fields in option_groups(JobSpec):
+    for title, fields in (*option_groups(JobSpec), *option_groups(EstimateOptions)):
         yield f"\n## {title}\n\n| Option | Default | Meaning |\n|---|---|---|"
         for name, field in fields.items():
             default = (

@@ -11,7 +11,7 @@ from beam_llm.job.dataflow_run import FOLDER_OPTION
 from beam_llm.job.spec import LAUNCH_OPTIONS, STREAM_ONLY, JobSpec
 
 _BATCH_ONLY = (
-    *("input_query", "input_format", "sheet", "csv_delimiter", "encoding", "limit"),
+    *("input_query", "input_format", "sheet", "csv_delimiter", "encoding", "limit", "sample"),
     *("table_operation", "run_id", "max_error_rate", "report", "flex_start", "escape_formulas"),
 )
 _DESCRIPTIONS = {
@@ -22,7 +22,7 @@ _DESCRIPTIONS = {
 
 def template_metadata(kind: str) -> dict[str, Any]:
     streaming = kind == "streaming"
-    left_out = LAUNCH_OPTIONS + (_BATCH_ONLY if streaming else STREAM_ONLY)
+    left_out = (*LAUNCH_OPTIONS, "keep_engine_secs", *(_BATCH_ONLY if streaming else STREAM_ONLY))
     parameters = [
         _parameter(name, field, title, field.is_required() or (streaming and name == "input_source"))
         for title, fields in option_groups(JobSpec)

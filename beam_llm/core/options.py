@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -136,6 +137,14 @@ class InputOptions(Options):
     csv_delimiter: str | None = option(None, "The character between cells. Detected if not given.")
     encoding: str | None = option(None, "The text files' encoding. Detected if not given.")
     limit: PositiveInt | None = option(None, "Read only this many rows, the same ones on every run.")
+    sample: PositiveInt | None = option(
+        None, "Take this many random rows, the same ones on every run. `try` takes 5 if not given."
+    )
+
+    @property
+    def max_rows(self) -> int | None:
+        """Set for a trial, which takes only some of the input."""
+        return min(filter(None, (self.limit, self.sample)), default=None)
 
 
 class PromptOptions(Options):
@@ -259,6 +268,9 @@ class ServerOptions(Options):
         8, "Restarts of a replica after a crash or a hang. An hour of serving resets the count."
     )
     startup_timeout_secs: PositiveFloat = option(1200.0, "The longest that the engine may take to start.")
+    keep_engine_secs: NonNegativeFloat | None = option(
+        None, "Leave the engine running for this many idle seconds. `try` takes 600 if not given."
+    )
 
 
 class EngineOptions(ServerOptions, ModelOptions):

@@ -113,7 +113,7 @@ def _limited(shape: Shape, limit: int) -> Shape:
     if useful >= shape.workers:
         return shape
     progress.warn(
-        f"With limit={limit}, the job takes {useful} of its {shape.workers} machines. "
+        f"For {limit:,} rows, the job takes {useful} of its {shape.workers} machines. "
         "For more, set Beam's option num_workers."
     )
     return replace(shape, workers=useful)

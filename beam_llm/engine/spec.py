@@ -29,6 +29,7 @@ _HARMLESS = frozenset(
     """.split()  # noqa: SIM905
 )
 _SHAPES_SERVER = {"model_name", "endpoint", *ServerOptions.model_fields} - {
+    "keep_engine_secs",
     "max_engine_restarts",
     "startup_timeout_secs",
 }

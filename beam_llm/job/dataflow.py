@@ -95,7 +95,7 @@ def launch_on_dataflow(
 def derive_options(
     spec: JobSpec, model: ResolvedModel | None, beam_options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[str, int]]:
-    return worker_options(spec, spec, model, beam_options, limit=spec.limit, streaming=spec.is_stream)
+    return worker_options(spec, spec, model, beam_options, limit=spec.max_rows, streaming=spec.is_stream)
 
 
 def only_describes(beam_options: Mapping[str, Any]) -> bool:

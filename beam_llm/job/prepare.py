@@ -5,7 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from beam_llm.connectors.base import Sink, Source, Write
 from beam_llm.connectors.locations import (
@@ -16,6 +16,7 @@ from beam_llm.connectors.locations import (
     open_source,
     register_output,
 )
+from beam_llm.connectors.sample import SampledSource
 from beam_llm.core import storage
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.hashing import content_hash
@@ -29,7 +30,6 @@ from beam_llm.inference.packing import Packer
 from beam_llm.inference.workload import Workload
 from beam_llm.job.commit import CommitContext, overwrite_refused
 from beam_llm.job.execute import SPILL_FOLDER
-from beam_llm.job.pipeline import BatchJob
 from beam_llm.job.report import report_file
 from beam_llm.job.resume import RunRecord, default_checkpoint, trial_marker
 from beam_llm.job.spec import LAUNCH_OPTIONS, NO_OUTPUT, JobSpec
@@ -37,6 +37,9 @@ from beam_llm.job.tally import RowSum, content_sum
 from beam_llm.job.validate import SinkValidator
 from beam_llm.tasks.generate import GenerateTask
 from beam_llm.tasks.prompts import Prompter
+
+if TYPE_CHECKING:
+    from beam_llm.job.pipeline import BatchJob
 
 # One thread keeps the engine busy. More are only for waiting on remote storage.
 _THREADS_FOR_REMOTE_STORAGE = 8
@@ -57,6 +60,8 @@ def open_input(spec: JobSpec, beam_options: Mapping[str, Any]) -> tuple[Source, 
     if source.schema.names:  # An empty file of JSON has none.
         workload.check_columns(source.schema.names, source.name)
     workload.check_clashes(source.schema.names)
+    if spec.sample:
+        source = SampledSource(source, spec)
     return source, workload.with_partitions(field.name for field in source.partitions)
 
 
@@ -82,8 +87,10 @@ def with_field_orders(spec: JobSpec, source: Source, workload: Workload, root: s
 
 def prepare_batch(
     spec: JobSpec, beam_options: Mapping[str, Any], own_report: str, local_folder: str | None
-) -> BatchJob:
+) -> "BatchJob":
     """Raises `ConfigurationError`. `local_folder` is that of a local run."""
+    from beam_llm.job.pipeline import BatchJob  # It loads Beam, which `plan` and `preview` do without.
+
     started, attempt = time.time(), uuid.uuid4().hex
     if spec.is_local and not spec.endpoint:
         find_vllm(spec.vllm_executable)
@@ -103,7 +110,11 @@ def prepare_batch(
         )
     source, workload = open_input(spec, beam_options)
     engine = workload.tasks[0].engine
-    if not spec.is_local and not (spec.limit or spec.partition_by) and is_one_parquet_file(spec.output_table):
+    if (
+        not spec.is_local
+        and not (spec.max_rows or spec.partition_by)
+        and is_one_parquet_file(spec.output_table)
+    ):
         warn("One worker will rewrite all rows as one Parquet file. For a large job, write out-*.parquet.")
     if clash := next(filter(sink.replaces, source.places()), None):
         raise ConfigurationError(
@@ -130,10 +141,11 @@ def prepare_batch(
     guards_rows = not (is_committed or spec.given("table_operation")) and sink.has_rows()
     if (
         guards_rows
-        and spec.limit
+        and spec.max_rows
         and not (storage.exists(marker) and storage.read(marker).decode() == sink.version())
     ):
-        raise overwrite_refused(sink, f"only {spec.limit} rows, because of limit")
+        cause = " and ".join(spec.given("limit", "sample"))
+        raise overwrite_refused(sink, f"only {spec.max_rows} rows, because of {cause}")
     if not is_committed:
         workload = with_field_orders(spec, source, workload, root)
     if spec.report:
@@ -176,7 +188,7 @@ def prepare_batch(
         facts,
         monitor_for(local_folder),
         settings,
-        trial_marker=marker if spec.limit and spec.table_operation == "overwrite" else None,
+        trial_marker=marker if spec.max_rows and spec.table_operation == "overwrite" else None,
         is_awaited=bool(spec.wait),
         order_files=order_files,
     )

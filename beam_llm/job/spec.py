@@ -44,6 +44,21 @@ class JobOptions(Options):
     wait: bool | None = option(None, "Wait for the job's end. The default, except for remote jobs in Python.")
 
 
+class EstimateOptions(Options):
+    """What `try` and `preview` take besides a job's options."""
+
+    title = "Try"
+
+    estimate: bool = option(False, "Time the engine on more rows, and tell the whole job's tokens and hours.")
+    hourly_cost: PositiveFloat | None = option(None, "The engine's price an hour, for the estimate's cost.")
+
+    @model_validator(mode="after")
+    def _check_estimate(self) -> Self:
+        if not self.estimate:
+            self.refuse("hourly_cost", because="without estimate")
+        return self
+
+
 class JobSpec(DataflowOptions, JobOptions, GenerateSpec, InputOptions):
     @model_validator(mode="before")
     @classmethod

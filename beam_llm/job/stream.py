@@ -85,7 +85,9 @@ def prepare_stream(spec: JobSpec, beam_options: Mapping[str, Any]) -> StreamJob:
 
 
 def _refuse_unused(spec: JobSpec) -> None:
-    spec.refuse("limit", "max_error_rate", "report", "run_id", because="in a stream, which never ends")
+    spec.refuse(
+        "limit", "sample", "max_error_rate", "report", "run_id", because="in a stream, which never ends"
+    )
     spec.refuse("checkpoint_path", because="in a stream, which the runner checkpoints")
     spec.refuse(
         "input_format", "csv_delimiter", "encoding", because="with Pub/Sub, which is read as UTF-8 JSON"

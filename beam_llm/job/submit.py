@@ -28,6 +28,8 @@ class Submission:
     ) -> Self:
         """Raises `ConfigurationError`. `report_path` is where the run's handle will look for the report."""
         check_beam()
+        if not spec.is_local:
+            spec.refuse("keep_engine_secs", because="on a remote runner, whose workers end with the job")
         if spec.is_stream:
             from beam_llm.job.stream import prepare_stream, stream_options
 

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 
 from beam_llm.core.paths import cache_home
 from beam_llm.engine import client, replica
+from beam_llm.engine.warm import running_engines
 from tests.models.folders import write_model
 from tests.support import stand_in
 from tests.support.google_site.google_pins import NOWHERE
@@ -78,6 +80,18 @@ class Managed:
 @pytest.fixture
 def managed(tmp_path):
     return Managed(tmp_path / "managed")
+
+
+@pytest.fixture
+def own_engines(tmp_path_factory, monkeypatch):
+    """The test sees, replaces and stops no engine but its own, and leaves none warm."""
+    folder = str(tmp_path_factory.mktemp("engines"))
+    monkeypatch.setenv("TMPDIR", folder)
+    monkeypatch.setattr(tempfile, "tempdir", folder)
+    yield
+    close_engines()
+    for engine in running_engines():
+        engine.stop()
 
 
 def is_running(pid):
