@@ -112,10 +112,13 @@ def _values_at(values: list[Any], path: Sequence[str | None]) -> list[Any]:
 def _row_excerpt(row: Block, answer_columns: Sequence[str]) -> dict[str, str]:
     """Its first columns, its id, and what the model wrote."""
     own = list(itertools.takewhile(lambda name: name != answer_columns[0], row.arrays))[:_EXAMPLE_COLUMNS]
-    names = [*own, f"{answer_columns[0]}_row_id", *(f"{name}_raw" for name in answer_columns)]
-    return {name: _excerpt(value) for name in names if (value := row.column(name)[0]) is not None}
+    added = [f"{answer_columns[0]}_row_id", *(f"{name}_raw" for name in answer_columns)]
+    values = {name: row.column(name)[0] for name in (*own, *added)}
+    return {name: _excerpt(value) for name, value in values.items() if value is not None or name in own}
 
 
 def _excerpt(value: Any) -> str:
+    if value is None:
+        return "(null)"
     text = f"({len(value):,} bytes)" if isinstance(value, bytes) else str(value)
     return text if len(text) <= _EXAMPLE_CHARS else f"{text[:_EXAMPLE_CHARS]}… ({len(text):,} characters)"
