@@ -3,7 +3,8 @@
 import argparse
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import apache_beam as beam
@@ -14,6 +15,7 @@ from apache_beam.options.pipeline_options import PipelineOptions
 from beam_llm.core.errors import ConfigurationError
 
 _TESTED_BEAM = "2.78"
+_is_our_pipeline = ContextVar("is_our_pipeline", default=False)
 
 
 @functools.cache
@@ -31,6 +33,30 @@ def check_beam() -> None:
             f"Apache Beam {beam.__version__} lacks {' and '.join(missing)}, which beam-llm needs. "
             f'Upgrade beam-llm, or install "apache-beam=={_TESTED_BEAM}.*".'
         )
+
+
+@contextlib.contextmanager
+def outside_ipython() -> Iterator[None]:
+    """Keeps Interactive Beam away from the pipelines that this thread builds and runs.
+
+    In a notebook it loads Beam's DataFrame API, which fails with pandas 3. Anywhere else, only asking
+    whether this is a notebook imports IPython.
+    """
+    _wrap_ipython_hooks()
+    token = _is_our_pipeline.set(True)
+    try:
+        yield
+    finally:
+        _is_our_pipeline.reset(token)
+
+
+@functools.cache
+def _wrap_ipython_hooks() -> None:
+    def for_other_pipelines(hook: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: not _is_our_pipeline.get() and hook(*arguments)
+
+    for name in vars(beam.pipeline).keys() & {"alter_label_if_ipython", "is_in_ipython"}:
+        setattr(beam.pipeline, name, for_other_pipelines(getattr(beam.pipeline, name)))
 
 
 def restore_windowing(output: beam.PCollection, original: beam.PCollection) -> beam.PCollection:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
-from beam_llm.core.beam_internals import check_beam
+from beam_llm.core.beam_internals import check_beam, outside_ipython
 from beam_llm.job.spec import JobSpec
 
 
@@ -44,5 +44,6 @@ class Submission:
     def submit(self) -> Any:
         """Beam's result. The local batch runner gives it only when the job has ended."""
         pipeline = beam.Pipeline(options=PipelineOptions([], **self.options))
-        self.job.build(pipeline)
-        return pipeline.run()
+        with outside_ipython():
+            self.job.build(pipeline)
+            return pipeline.run()
