@@ -2,15 +2,20 @@
 
 import abc
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import apache_beam as beam
 import pyarrow as pa
 
+from beam_llm.connectors.merge import Merge
 from beam_llm.core import progress
 from beam_llm.core.block import Block
+from beam_llm.core.errors import ConfigurationError
+from beam_llm.core.walk import unchanged
+
+if TYPE_CHECKING:  # Beam takes seconds to load, and reading a few rows does without it.
+    import apache_beam as beam
 
 
 class Source(abc.ABC):
@@ -54,15 +59,19 @@ class Source(abc.ABC):
         """About how many rows it has, if that is quick to tell. `row_bytes` is a sample's mean in Arrow."""
         return None
 
-    def read(self, limit: int | None = None, *, parallel: bool = True) -> beam.PTransform:
+    def read(self, limit: int | None = None, *, parallel: bool = True) -> "beam.PTransform":
         """A root transform that gives the blocks."""
+        import apache_beam as beam
+
         if parallel:
             splits, read = self._list_splits(limit) | beam.Reshuffle(), beam.FlatMap(self.read_split)
         else:
             splits, read = "Start" >> beam.Impulse(), beam.FlatMap(lambda _: self.blocks(limit))
         return splits | "ReadBlocks" >> read.with_output_types(Block)
 
-    def _list_splits(self, limit: int | None) -> beam.PTransform:
+    def _list_splits(self, limit: int | None) -> "beam.PTransform":
+        import apache_beam as beam
+
         # On a worker, since a large table's list would not fit in a job's graph.
         return "Start" >> beam.Impulse() | "ListSplits" >> beam.FlatMap(lambda _: self.splits(limit))
 
@@ -82,12 +91,21 @@ class Write:
     """What one run writes."""
 
     schema: pa.Schema
-    operation: Literal["overwrite", "append"]
+    operation: Literal["overwrite", "append", "merge"]
     token: str
     """Names the commit. A resumed run has the same token, and a token never commits twice."""
     attempt: str
     """Names the staging area. Lower-case hex, and new for every launch."""
     partition_by: tuple[str, ...] = ()
+    merge: Merge | None = None
+    """With the operation "merge", which `retry_errors` has too."""
+
+    def refusal(self, table: str, misfit: str) -> ConfigurationError:
+        """For an append or a merge whose columns the table cannot take."""
+        return ConfigurationError(
+            f"cannot {'merge into' if self.merge else 'append to'} {table}: {misfit}. Write to another "
+            "table, choose the columns with keep_columns, or in a batch job overwrite it."
+        )
 
 
 @dataclass(frozen=True)
@@ -97,6 +115,14 @@ class Staged:
     rows: int
     receipt: Any
     """Whatever the sink needs to commit them."""
+
+
+class StoredRows(NamedTuple):
+    """Some columns of the rows that an output already has. Its `source` lacks those that the output lacks."""
+
+    source: Source
+    as_stored: Callable[[Any], Any] = unchanged
+    """A value as the source would give it back."""
 
 
 class Destination(abc.ABC):
@@ -131,6 +157,12 @@ class Sink(Destination):
     def has_rows(self) -> bool:
         """Whether an overwrite would destroy anything."""
 
+    def stored(self, columns: Sequence[str]) -> StoredRows | None:
+        """None if it has no rows. A sink that gives them must also commit a `Write.merge`."""
+        raise ConfigurationError(
+            f"rows cannot be matched with those of {self.name}. Write to one file, delta:PATH or BigQuery."
+        )
+
     @abc.abstractmethod
     def is_committed(self, write: Write) -> bool:
         """Whether the destination already has the commit that `write.token` names."""
@@ -140,7 +172,7 @@ class Sink(Destination):
         """Whether a commit could change one of a source's `places`."""
 
     @abc.abstractmethod
-    def stage(self, write: Write) -> beam.PTransform:
+    def stage(self, write: Write) -> "beam.PTransform":
         """A transform from validated `Block`s to `Staged`s, which count what was really written."""
 
     @abc.abstractmethod

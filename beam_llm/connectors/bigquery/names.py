@@ -1,11 +1,13 @@
 """Tables' names, as users write them."""
 
 import re
-
-from google.cloud.bigquery import DatasetReference, TableReference
+from typing import TYPE_CHECKING
 
 from beam_llm.connectors.files.formats import input_format_of
 from beam_llm.core.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from google.cloud.bigquery import TableReference
 
 # An older project's id begins with its domain, as in example.com:sales.
 _PROJECT = r"(?:[a-z0-9-]+(?:\.[a-z0-9-]+)+:)?[a-z][a-z0-9-]*[a-z0-9]"
@@ -25,7 +27,9 @@ def is_bigquery(location: str) -> bool:
     return bool(re.fullmatch(rf"{_PROJECT}:[^/\\:]+", location))
 
 
-def parse_table(location: str) -> TableReference:
+def parse_table(location: str) -> "TableReference":
+    from google.cloud.bigquery import DatasetReference
+
     for form in (rf"(?P<project>{_PROJECT}):", rf"bq://(?P<project>{_PROJECT})[.:]"):
         if found := re.fullmatch(form + _IN_PROJECT, location):
             return DatasetReference(found["project"], found["dataset"]).table(found["table"])
@@ -34,6 +38,6 @@ def parse_table(location: str) -> TableReference:
     )
 
 
-def table_id(table: TableReference) -> str:
+def table_id(table: "TableReference") -> str:
     """The one spelling, which Beam takes too."""
     return f"{table.project}:{table.dataset_id}.{table.table_id}"

@@ -1,4 +1,4 @@
-"""Loads rows into a staging table, then commits them with one copy job."""
+"""Loads rows into a staging table, then commits them with one job: a copy, or a MERGE."""
 
 import contextlib
 import datetime
@@ -12,11 +12,13 @@ import apache_beam as beam
 from google.api_core.exceptions import Conflict, GoogleAPICallError, NotFound
 from google.cloud import bigquery
 
-from beam_llm.connectors.base import Sink, Staged, Write
+from beam_llm.connectors.base import Sink, Staged, StoredRows, Write
 from beam_llm.connectors.bigquery.errors import explained
+from beam_llm.connectors.bigquery.merge import merge_statement
 from beam_llm.connectors.bigquery.names import parse_table, table_id
 from beam_llm.connectors.bigquery.policies import refuse_to_drop_policies
-from beam_llm.connectors.bigquery.staging import plan_staging, staging_name
+from beam_llm.connectors.bigquery.source import BigQueryColumns
+from beam_llm.connectors.bigquery.staging import new_fields, plan_staging, staging_name
 from beam_llm.connectors.bigquery.values import encode_record, fit_bigquery
 from beam_llm.core import storage
 from beam_llm.core.block import Block
@@ -24,7 +26,8 @@ from beam_llm.core.errors import ConfigurationError, JobError
 
 # A day more than the longest batch job that Dataflow allows.
 _STAGING_LIFE = datetime.timedelta(days=11)
-_DISPOSITIONS = {"append": "WRITE_APPEND", "overwrite": "WRITE_TRUNCATE"}
+# A merge copies only to create the table.
+_DISPOSITIONS = {"append": "WRITE_APPEND", "overwrite": "WRITE_TRUNCATE", "merge": "WRITE_EMPTY"}
 
 
 class BigQuerySink(Sink):
@@ -65,9 +68,17 @@ class BigQuerySink(Sink):
     def check(self, write: Write) -> None:
         """Makes and drops the staging table, so that BigQuery itself judges the schema and our rights."""
         with explained(f"write to {self.name}"), self._client() as client:
-            region = self._region(client)
-            client.delete_table(self.create_staging(write))
-            client.query("SELECT 1", bigquery.QueryJobConfig(dry_run=True), location=region)
+            region, staging, query = self._region(client), self.create_staging(write), "SELECT 1"
+            try:
+                if (
+                    write.merge
+                    and (table := self._existing(client))
+                    and not new_fields(table, staging.schema)
+                ):
+                    query = merge_statement(table, staging, write)
+                client.query(query, bigquery.QueryJobConfig(dry_run=True), location=region)
+            finally:
+                client.delete_table(staging)
             self._check_policies(client, write)
         with storage.explained(f"write to --temp_location {self._temp_location}"):
             storage.check_writable(f"{self._temp_folder(write)}/probe")
@@ -87,6 +98,9 @@ class BigQuerySink(Sink):
             if table is None or table.table_type != "TABLE":
                 return False
             return bool(table.num_rows or table.streaming_buffer)
+
+    def stored(self, columns: Sequence[str]) -> StoredRows | None:
+        return StoredRows(BigQueryColumns(self.name, columns, self._project)) if self.has_rows() else None
 
     def replaces(self, place: str) -> bool:
         return place == self.name
@@ -121,11 +135,11 @@ class BigQuerySink(Sink):
             return self._next_job_id(client, self._region(client), write) is None
 
     def commit(self, staged: Sequence[Staged], write: Write) -> None:
-        """Runs a copy job named after the token. BigQuery never runs two jobs of one name."""
+        """Runs a job named after the token. BigQuery never runs two jobs of one name."""
         with self._client() as client:
             location = self._region(client)
             if job_id := self._next_job_id(client, location, write):
-                self._copy(client, job_id, location, sum(part.rows for part in staged), write)
+                self._run_job(client, job_id, location, sum(part.rows for part in staged), write)
             else:
                 self.warn_committed(write)
 
@@ -142,13 +156,25 @@ class BigQuerySink(Sink):
                 break
         return None
 
-    def _copy(self, client: bigquery.Client, job_id: str, location: str, rows: int, write: Write) -> None:
+    def _run_job(self, client: bigquery.Client, job_id: str, location: str, rows: int, write: Write) -> None:
         staging = self.create_staging(write)
         if (staging.num_rows or 0) != rows:
             raise JobError(
                 f"the staging table {table_id(staging.reference)} has {staging.num_rows} rows, not {rows}. "
                 "Run the job again."
             )
+        if write.merge and (table := self._existing(client)):
+            failure = _merge(client, job_id, location, table, staging, write)
+        elif write.merge and write.merge.only_errors:
+            raise JobError(f"{self.name} was deleted during the job, so it has no error rows to replace.")
+        else:
+            failure = self._copy(client, job_id, location, staging, write)
+        if failure is not None:
+            raise JobError(f"cannot commit to {self.name}: {failure} (BigQuery job {job_id})")
+
+    def _copy(
+        self, client: bigquery.Client, job_id: str, location: str, staging: bigquery.Table, write: Write
+    ) -> str | None:
         self._check_policies(client, write)  # One may have been added during the job.
         config = bigquery.CopyJobConfig(write_disposition=_DISPOSITIONS[write.operation])
         if staging.encryption_configuration:
@@ -162,8 +188,7 @@ class BigQuerySink(Sink):
         failure = _failure(job)
         with contextlib.suppress(GoogleAPICallError):
             _set_expiry(client, staging, _expiry())
-        if failure is not None:
-            raise JobError(f"cannot commit to {self.name}: {failure} (BigQuery job {job_id})")
+        return failure
 
     def clean_up(self, write: Write) -> None:
         with self._client() as client:
@@ -203,6 +228,24 @@ def _encode(block: Block, write: Write, _after_creation: bool) -> Iterable[dict[
 
 def _count(_: bool, sink: BigQuerySink, write: Write, *_after_jobs: Iterable[Any]) -> Staged:
     return sink.count_staged(write)
+
+
+def _merge(
+    client: bigquery.Client,
+    job_id: str,
+    location: str,
+    table: bigquery.Table,
+    staging: bigquery.Table,
+    write: Write,
+) -> str | None:
+    if added := new_fields(table, staging.schema):
+        table.schema = [*table.schema, *added]
+        table = client.update_table(table, ["schema"])
+    statement = merge_statement(table, staging, write)
+    try:
+        return _failure(client.query(statement, job_id=job_id, location=location, job_retry=None))
+    except Conflict:
+        return _failure(client.get_job(job_id, location=location))
 
 
 def _expiry() -> datetime.datetime:

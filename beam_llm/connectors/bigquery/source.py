@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import pyarrow as pa
 from google.api_core.exceptions import ClientError, TooManyRequests
@@ -60,7 +61,7 @@ class BigQuerySource(Source):
             if table.table_type not in _STORED_TYPES:
                 self._places.append(self.name)
                 return
-        self.schema = to_arrow_schema(table.schema)
+        self.schema = self._table_schema(table)
         self._places: list[str] = [self.name]
         self._rows = table.num_rows
         # This machine's clock may be behind BigQuery's.
@@ -68,6 +69,9 @@ class BigQuerySource(Source):
         self._snapshot = reference, max(now, table.modified or now)
         if not limit:
             self._try_session(reference)
+
+    def _table_schema(self, table: bigquery.Table) -> pa.Schema:
+        return to_arrow_schema(table.schema)
 
     def _try_session(self, table: bigquery.TableReference) -> None:
         """A table's metadata does not tell whether its rows can be read. An unread session is free."""
@@ -154,6 +158,28 @@ class BigQuerySource(Source):
                     continue
                 batch = pa.ipc.read_record_batch(response.arrow_record_batch.serialized_record_batch, schema)
                 yield from Block.from_arrow(batch.select(self.schema.names).cast(self.schema), self.name)
+
+
+class BigQueryColumns(BigQuerySource):
+    """Those of `columns` that an output has, under these names whatever their case there."""
+
+    def __init__(self, table: str, columns: Sequence[str], project: str) -> None:
+        self._names = {name.lower(): name for name in columns}
+        super().__init__(table, project=project)
+
+    def _table_schema(self, table: bigquery.Table) -> pa.Schema:
+        return to_arrow_schema([field for field in table.schema if field.name.lower() in self._names])
+
+    def _session(self, options: ReadSession, max_stream_count: int = 0) -> ReadSession:
+        options.read_options = ReadSession.TableReadOptions(selected_fields=self.schema.names)
+        return super()._session(options, max_stream_count)
+
+    def _needs_query(self, cause: str, condition: str = "") -> ConfigurationError:
+        return ConfigurationError(f"cannot read the keys that {self.name} already has: {cause}.")
+
+    def read_split(self, split: tuple[str, bytes]) -> Iterator[Block]:
+        for block in super().read_split(split):
+            yield replace(block, arrays={self._names[n.lower()]: array for n, array in block.arrays.items()})
 
 
 def _one_statement(query: str) -> str:

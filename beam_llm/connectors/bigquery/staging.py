@@ -36,16 +36,19 @@ def plan_staging(destination: TableReference, existing: Table | None, write: Wri
             f'{name} is not partitioned by "{write.partition_by[0]}", and a write cannot change that. '
             "Leave partition_by out, or write to another table."
         )
-    reason = misfit(write.schema, existing.schema)
-    if reason and write.operation == "append":
+    if write.merge and existing.require_partition_filter:
         raise ConfigurationError(
-            f"cannot append to {name}: {reason}. Write to another table, choose the columns with "
-            "keep_columns, or in a batch job overwrite it."
+            f"{name} requires a partition filter, and a merge looks for keys in every partition. "
+            "Unset require_partition_filter, or write to another table."
         )
+    schema = [*existing.schema, *(new_fields(existing, fields) if write.merge else ())]
+    reason = misfit(write.schema, schema)
+    if reason and write.operation != "overwrite":
+        raise write.refusal(name, reason)
     # An overwrite with the same columns keeps their descriptions and policy tags.
     same = not reason and [field.name for field in existing.schema] == write.schema.names
-    if write.operation == "append" or same:
-        staging.schema = existing.schema
+    if write.operation != "overwrite" or same:
+        staging.schema = schema
     for column in filter(None, [partition_column, *(existing.clustering_fields or ())]):
         if (needed := _type_of(column, existing.schema)) != _type_of(column, staging.schema):
             raise ConfigurationError(
@@ -54,6 +57,10 @@ def plan_staging(destination: TableReference, existing: Table | None, write: Wri
             )
     layout = {key: value for key, value in existing.to_api_repr().items() if key in _LAYOUT}
     return Table.from_api_repr(staging.to_api_repr() | layout)
+
+
+def new_fields(table: Table, fields: list[SchemaField]) -> list[SchemaField]:
+    return [field for field in fields if _type_of(field.name, table.schema) is None]
 
 
 def _type_of(column: str, fields: list[SchemaField]) -> str | None:

@@ -1,8 +1,10 @@
 """Decides a write's Delta types and partitions, and whether an existing table can take them."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
 
 import pyarrow as pa
 
@@ -28,6 +30,7 @@ _PARTITION_TYPES = (
     *(pa.types.is_string, pa.types.is_integer, pa.types.is_boolean),
     *(pa.types.is_date, pa.types.is_timestamp),
 )
+_UNESCAPED = "!$&'()+,/:;=@"
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,7 @@ def _within(table: "DeltaTable", new: Layout, write: Write, name: str) -> Layout
             f"{name} uses {', '.join(features)}, which this writer does not uphold. Write to another table."
         )
     append_only = metadata.configuration.get("delta.appendOnly", "").lower() == "true"
-    if append_only and write.operation == "overwrite":
+    if append_only and write.operation != "append":
         raise ConfigurationError(
             f"{name} is append-only (delta.appendOnly). Append, or write to another table."
         )
@@ -110,15 +113,38 @@ def _within(table: "DeltaTable", new: Layout, write: Write, name: str) -> Layout
             "Leave partition_by out, or write to another table."
         )
     existing = arrow_schema(table)
+    if write.merge:
+        _check_rewritable(table, name)
+        existing = pa.schema([*existing, *(field for field in new.table if field.name not in existing.names)])
+        _delta_fields(existing, "", loose=False)  # A new name may differ from an old one only in case.
     misfit = _fields_misfit(write.schema, existing, "")
-    if write.operation == "append" and misfit:
-        raise ConfigurationError(
-            f"cannot append to {name}: {misfit}. Write to another table, choose the columns with "
-            "keep_columns, or in a batch job overwrite it."
-        )
+    if write.operation != "overwrite" and misfit:
+        raise write.refusal(name, misfit)
     # An overwrite with the same columns keeps the table's comments and NOT NULL marks.
-    keep = write.operation == "append" or (not misfit and existing.names == write.schema.names)
+    keep = write.operation != "overwrite" or (not misfit and existing.names == write.schema.names)
     return Layout(new.rows, existing if keep else new.table, partition_by)
+
+
+def _check_rewritable(table: "DeltaTable", name: str) -> None:
+    if table.metadata().configuration.get("delta.enableChangeDataFeed", "").lower() == "true":
+        raise ConfigurationError(
+            f"{name} has a change data feed, for which a merge writes no change files. "
+            "Unset delta.enableChangeDataFeed, or write to another table."
+        )
+    files = pa.table(table.get_add_actions())
+    # delta-rs cannot name a file's vector in a remove action, so the file would stay.
+    if "deletion_vector" in files.column_names and files["deletion_vector"].null_count < len(files):
+        raise ConfigurationError(
+            f"{name} has files with deletion vectors, which a merge cannot replace. "
+            "Rewrite them with REORG TABLE ... APPLY (PURGE), or write to another table."
+        )
+    for path in files["path"].to_pylist():
+        # A remove action must spell the path as the log does, and delta-rs has only one spelling.
+        if re.match(r"/|\w+:/", path) or quote(unquote(path), safe=_UNESCAPED) != path:
+            raise ConfigurationError(
+                f"a merge cannot replace the file {path} of {name}, since it is outside the table's folder "
+                "or its name is not URL-encoded in the log. Overwrite the table once, or write to another."
+            )
 
 
 def _fields_misfit(ours: Iterable[pa.Field], theirs: Iterable[pa.Field], parent: str) -> str | None:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import apache_beam as beam
 
-from beam_llm.connectors.base import Sink, Staged, Write
+from beam_llm.connectors.base import Sink, Staged, StoredRows, Write
 from beam_llm.connectors.delta import writer
 from beam_llm.connectors.delta.layout import Layout, plan_layout
-from beam_llm.connectors.delta.table import TablePath, open_table, storage_options, table_root
+from beam_llm.connectors.delta.merge import FileMerge
+from beam_llm.connectors.delta.source import DeltaSource
+from beam_llm.connectors.delta.table import TablePath, arrow_schema, open_table, storage_options, table_root
 from beam_llm.core import progress, storage
 from beam_llm.core.arrow import fit_arrow
 from beam_llm.core.errors import ConfigurationError, JobError
@@ -50,6 +52,12 @@ class DeltaSink(Sink):
         table = open_table(self.root)
         return table is not None and bool(table.file_uris())
 
+    def stored(self, columns: Sequence[str]) -> StoredRows | None:
+        if (table := open_table(self.root)) is None or not table.file_uris():
+            return None
+        present = [name for name in columns if name in arrow_schema(table).names]
+        return StoredRows(DeltaSource(self.root, columns=present or None))
+
     def replaces(self, place: str) -> bool:
         return place == self.root or place.startswith(f"{self.root}/")
 
@@ -70,6 +78,7 @@ class DeltaSink(Sink):
         """
         from deltalake.exceptions import DeltaError
 
+        merge = FileMerge(self.root, staged, write) if write.merge else None
         for tries in range(1, _COMMIT_TRIES + 1):
             table = open_table(self.root)
             if _has_commit(table, write):
@@ -77,14 +86,16 @@ class DeltaSink(Sink):
                 return
             version = _version(table)
             try:
-                self._commit_next(table, staged, write)
+                self._commit_next(table, staged, write, merge)
                 return
             except (DeltaError, OSError) as error:
                 if _version(open_table(self.root)) == version or tries == _COMMIT_TRIES:
                     raise JobError(f"cannot commit to {self.name}: {error}") from error
             time.sleep(random.uniform(0, 0.1 * tries))
 
-    def _commit_next(self, table: "DeltaTable | None", staged: Sequence[Staged], write: Write) -> None:
+    def _commit_next(
+        self, table: "DeltaTable | None", staged: Sequence[Staged], write: Write, merge: FileMerge | None
+    ) -> None:
         from deltalake import CommitProperties, Schema, TableFeatures
         from deltalake.transaction import AddAction, create_table_with_add_actions
 
@@ -97,6 +108,8 @@ class DeltaSink(Sink):
         if not storage.all_exist([f"{self.root}/{action.path}" for action in actions]):
             raise JobError(f"files staged for {self.name} were removed before the commit. Run it again.")
         schema = Schema.from_arrow(layout.table)
+        if merge:
+            actions = merge.actions(table, layout)
         if table is None:
             create_table_with_add_actions(
                 self.root,
@@ -115,10 +128,11 @@ class DeltaSink(Sink):
                 allow_protocol_versions_increase=True,
                 commit_properties=CommitProperties(max_commit_retries=0),
             )
-        properties = _marked(write, table.version() + 1)
-        table.create_write_transaction(
-            actions, write.operation, schema, partition_by, commit_properties=properties
-        )
+        if merge and (added := schema.fields[len(table.schema().fields) :]):
+            # Only an overwrite can change the schema along with the files.
+            table.alter.add_columns(added, commit_properties=CommitProperties(max_commit_retries=0))
+        mode, properties = "append" if merge else write.operation, _marked(write, table.version() + 1)
+        table.create_write_transaction(actions, mode, schema, partition_by, commit_properties=properties)
 
     def clean_up(self, write: Write) -> None:
         strays = writer.files_of(self.root, write.attempt)

@@ -38,7 +38,10 @@ def _column_stats(names: list[str], columns: list[pa.ChunkedArray]) -> dict[str,
 def _bounds(column: pa.ChunkedArray) -> tuple[Any, Any]:
     if not any(is_kind(column.type) for is_kind in _ORDERED_TYPES):
         return None, None
-    low, high = (bound.as_py() for bound in pc.min_max(column).values())
+    try:
+        low, high = (bound.as_py() for bound in pc.min_max(column).values())
+    except (OverflowError, ValueError):  # A merge copies other writers' rows, which may have the year 10000.
+        return None, None
     # Delta sorts NaN above everything, whereas `min_max` passes over it.
     if isinstance(low, float) and (pc.any(pc.is_nan(column)).as_py() or not math.isfinite(high - low)):
         return None, None

@@ -47,7 +47,7 @@ class WriteFiles(beam.DoFn):
     def process(self, block: Block, attempt: str, window: Any = beam.DoFn.WindowParam) -> Iterator[Any]:
         batch = block.to_arrow(self._layout.rows)
         partitions = defaultdict(list)
-        texts = (map(_partition_text, block.column(name)) for name in self._layout.partition_by)
+        texts = (map(partition_text, block.column(name)) for name in self._layout.partition_by)
         for index, *partition in zip(range(len(block)), *texts, strict=True):
             partitions[tuple(partition)].append(index)
         for values, indices in partitions.items():
@@ -91,7 +91,7 @@ class WriteFiles(beam.DoFn):
         return Staged(table.num_rows, add_action)
 
 
-def _partition_text(value: Any) -> str | None:
+def partition_text(value: Any) -> str | None:
     # Delta's log cannot tell an empty text from null.
     if value is None or value == "":
         return None

@@ -11,6 +11,7 @@ from google.cloud.bigquery import Client, LoadJobConfig, SchemaField, Table, Tim
 from beam_llm.connectors.base import Staged
 from beam_llm.connectors.bigquery import BigQuerySink
 from beam_llm.connectors.bigquery.values import encode_record
+from beam_llm.connectors.merge import Answer, Merge
 from beam_llm.core.errors import ConfigurationError, JobError
 from tests.connectors.support import as_on_a_worker, by_id, new_write, stage
 
@@ -237,3 +238,37 @@ def test_a_view_a_missing_dataset_and_a_missing_bucket_are_refused(bigquery, gcs
 def test_temp_location_must_be_on_gcs(temp_location):
     with pytest.raises(ConfigurationError, match="--temp_location"):
         BigQuerySink("my-proj:ds.out", temp_location=temp_location)
+
+
+def test_a_merge_and_a_retry_keep_good_answers_and_other_columns(bigquery, sink, put, checked_requests):
+    """Row 1 is there twice, and the table lacks the fingerprints and spells its key in another case."""
+    answer = Answer("out", ("out", "out_error", "out_fingerprint"), ("out", "out_fingerprint"))
+    columns = {"out": pa.list_(pa.int64()), "out_error": pa.string()}
+    schema = pa.schema({"id": pa.int64(), **columns, "out_fingerprint": pa.string()})
+
+    def merge(rows, only_errors=False):
+        write = dataclasses.replace(new_write(schema, "merge"), merge=Merge(("id",), (answer,), only_errors))
+        put(write, rows)
+        assert sink.is_committed(write)
+        return sorted(
+            (row["ID"], row["out"] or None, row["out_error"], row["note"]) for row in bigquery.rows("out")
+        )
+
+    stored = [(0, [0], None, "a"), (1, None, "old", "b"), (1, [1], None, "c"), (2, None, None, "d")]
+    old = pa.schema({"ID": pa.int64(), **columns, "note": pa.string()})
+    put(new_write(old), [dict(zip(old.names, row, strict=True)) for row in stored])
+    failed = [{"id": key, "out_error": "new"} for key in (1, 2, 3)]
+
+    assert merge([{"id": 0, "out": [7]}, *failed]) == [
+        *((0, [7], None, "a"), (1, [1], None, "c")),
+        *((2, None, "new", "d"), (3, None, "new", None)),
+    ]
+    assert merge([{"id": key, "out": [8]} for key in (0, 2, 4)], only_errors=True) == [
+        *((0, [7], None, "a"), (1, [1], None, "c")),
+        *((2, [8], None, "d"), (3, None, "new", None)),
+    ]
+    keys = [row for block in sink.stored(["id", "absent"]).source.blocks() for row in block.values()]
+    assert by_id(keys) == [{"id": key} for key in range(4)]
+    jobs = [call.body["configuration"] for call in checked_requests if call.method == "bigquery.jobs.insert"]
+    merges = [job.get("dryRun", False) for job in jobs if "MERGE" in job.get("query", {}).get("query", "")]
+    assert merges == [False, True, False]
