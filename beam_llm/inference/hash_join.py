@@ -48,7 +48,7 @@ class HashJoin:
             | "ListCheckpoint" >> beam.FlatMap(_list_files, checkpoint)
             | "SpreadFiles" >> beam.Reshuffle()
             | "ReadCheckpoint" >> beam.FlatMap(_read_files, checkpoint)
-            | "BucketStored" >> self._bucket(is_stored=True)
+            | "BucketStored" >> _bucket(self._packer, self._bounds, is_stored=True, extra_bytes=_reply_bytes)
         )
         return (
             (stored, wanted | "BucketWanted" >> self._bucket())
@@ -57,25 +57,47 @@ class HashJoin:
             | "MatchStored" >> beam.FlatMap(_match, self._packer, on_missing).with_output_types(Keyed)
         )
 
-    def _bucket(self, is_stored: bool = False) -> beam.PTransform:
-        return beam.ParDo(_Bucket(self._packer, is_stored), self._bounds).with_output_types(Keyed)
+    def _bucket(self) -> beam.PTransform:
+        return _bucket(self._packer, self._bounds)
+
+
+def by_hash(entries: beam.PCollection, stored: beam.PCollection | None, packer: Packer) -> beam.PCollection:
+    """Groups lists of tuples by the hash that they start with, for tables whose size is not known."""
+    buckets = entries | "Bucket" >> _bucket(packer, None)
+    if stored is not None:
+        both = buckets, stored | "BucketStored" >> _bucket(packer, None, is_stored=True)
+        buckets = both | "WithStored" >> beam.Flatten()
+    return buckets | "GroupHashes" >> beam.GroupByKey()
+
+
+def _bucket(
+    packer: Packer,
+    bounds: AsSingleton | None,
+    is_stored: bool = False,
+    extra_bytes: Callable[[Any], int] | None = None,
+) -> beam.PTransform:
+    return beam.ParDo(_Bucket(packer, is_stored, extra_bytes), bounds).with_output_types(Keyed)
+
+
+def _reply_bytes(entry: Any) -> int:
+    return len(entry[3] or "")
 
 
 class _Bucket(beam.DoFn):
     """Deals tuples into buckets by the hash that they start with, many to an element."""
 
-    def __init__(self, packer: Packer, is_stored: bool) -> None:
-        self._packer, self._is_stored = packer, is_stored
+    def __init__(self, packer: Packer, is_stored: bool, extra_bytes: Callable[[Any], int] | None) -> None:
+        self._packer, self._is_stored, self._extra_bytes = packer, is_stored, extra_bytes
 
     def start_bundle(self) -> None:
         self._buckets: dict[int, list[Any]] = defaultdict(list)
         self._bytes = 0
 
     def process(self, entries: Any, bounds: Any) -> Iterator[Any]:
-        buckets = min(len(bounds) // _RANGES_A_BUCKET + 1, _MAX_BUCKETS)
+        buckets = _MAX_BUCKETS if bounds is None else min(len(bounds) // _RANGES_A_BUCKET + 1, _MAX_BUCKETS)
         for entry in entries:
             self._buckets[entry[0][-1] % buckets].append(entry)
-            self._bytes += _ENTRY_BYTES + (len(entry[3] or "") if self._is_stored else 0)
+            self._bytes += _ENTRY_BYTES + (self._extra_bytes(entry) if self._extra_bytes else 0)
         if self._bytes >= _BUFFER_BYTES:
             yield from self.finish_bundle()
 
@@ -88,7 +110,7 @@ class _Bucket(beam.DoFn):
 
 
 def unpacked(parts: Iterable[tuple[bool, Packed]], *, stored: bool = False) -> Iterator[Any]:
-    """The items of those parts that are from the checkpoint, or of those that are not."""
+    """The items of those parts that are stored, as in the checkpoint, or of those that are not."""
     return (item for is_stored, packed in parts if is_stored == stored for item in packed.unpack())
 
 

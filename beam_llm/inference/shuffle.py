@@ -125,7 +125,7 @@ class _Partition(beam.DoFn):
     def process(self, packed: Any, bounds: Any, repeats: Any, groups: Any) -> Iterator[Any]:
         block = packed.unpack()
         if repeats:
-            _fail_repeated_keys(block, repeats, self._pk_columns)
+            fail_repeated_keys(block, repeats, self._pk_columns)
         if groups:
             _regroup(block, groups)
         if not self._resumes and has_requests(block):
@@ -160,7 +160,7 @@ class _Partition(beam.DoFn):
             yield TaggedOutput("wanted", GlobalWindows.windowed_value(list(wanted)))
 
 
-def _fail_repeated_keys(block: EncodedBlock, repeats: Mapping[str, int], columns: Sequence[str]) -> None:
+def fail_repeated_keys(block: EncodedBlock, repeats: Mapping[str, int], columns: Sequence[str]) -> None:
     """The rows that share a key all fail: with no order promised, none of them is the first."""
     rows = block.rows
     for index, values in enumerate(rows.values(columns)):

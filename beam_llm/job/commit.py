@@ -50,14 +50,39 @@ def finish(context: CommitContext, tally: Tally, staged: Sequence[Staged]) -> No
         context.monitor.raise_if_cancelled()
         context.monitor.set_status("Committing")
         try:
-            _gate(context, tally, sum(part.rows for part in staged))
+            _gate(context, tally, sum(part.rows for part in staged) + tally.counts["rows_unwritten"])
         except BeamLLMError as error:
-            fail(context, error, tally.summary(), tally.charts)
+            fail(context, error, _summary(context, tally), tally.charts)
             raise
         record = dataclasses.replace(context.record, input_digest=str(tally.content_read))
         record.save()
-        context.sink.commit(staged, context.write)
+        if not _changes_nothing(context, staged):
+            context.sink.commit(staged, context.write)
         _conclude(context, record, tally)
+
+
+def _changes_nothing(context: CommitContext, staged: Sequence[Staged]) -> bool:
+    """True for a merge that has no rows to write, no table to create, and no `run_id` to record."""
+    write = context.write
+    is_empty = write.merge is not None and not any(part.rows for part in staged)
+    return is_empty and write.token == write.attempt and context.sink.has_rows()
+
+
+def _summary(context: CommitContext, tally: Tally) -> dict[str, Any]:
+    summary, counts = tally.summary(), tally.counts
+    if not (merge := context.write.merge):
+        return summary
+    why = "the output has no error for them" if merge.only_errors else "they are unchanged"
+    notes = {
+        "rows_unchanged": f"rows that were not sent, since {why}",
+        "answers_kept": "old answers that were kept, since their rows failed this time",
+        "errors_unmatched": "error rows that were not retried, since the input does not have them",
+    }
+    summary["notes"] = [
+        *summary["notes"],
+        *(f"{text}: {counts[n]:,}" for n, text in notes.items() if counts[n]),
+    ]
+    return {**summary, "unchanged_rows": counts["rows_unchanged"], "kept_answers": counts["answers_kept"]}
 
 
 def finish_committed(context: CommitContext) -> None:
@@ -75,7 +100,7 @@ def _conclude(context: CommitContext, record: RunRecord, tally: Tally) -> None:
     if not context.keeps_checkpoint:
         _clean_up(_remove_checkpoint, context, record)
     try:
-        write_report(context, "DONE", tally.summary(), tally.charts)
+        write_report(context, "DONE", _summary(context, tally), tally.charts)
     except Exception as error:  # Each file system has errors of its own.
         raise JobError(
             f"The rows were committed, but {context.report_paths[0]} cannot be written ({error}). "
@@ -87,7 +112,8 @@ def _conclude(context: CommitContext, record: RunRecord, tally: Tally) -> None:
 
 def _remove_checkpoint(context: CommitContext, record: RunRecord) -> None:
     context.checkpoint.remove(record.attempts)
-    if context.order_files and not context.checkpoint.has_answers():  # Another job's answers may need them.
+    # Another job's answers may need them.
+    if context.order_files and not storage.has_files(context.checkpoint.answers):
         storage.remove(*context.order_files)
 
 

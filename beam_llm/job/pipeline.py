@@ -1,5 +1,6 @@
 """A batch job as a Beam graph. `build` is a row's whole way, from the input to the commit."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ import apache_beam as beam
 from apache_beam.pvalue import AsIter, TaggedOutput
 from apache_beam.transforms.window import GlobalWindows
 
-from beam_llm.connectors.base import Source
+from beam_llm.connectors.base import Source, StoredRows
 from beam_llm.core import progress
 from beam_llm.core.block import Block
 from beam_llm.inference.packing import Packer
@@ -16,6 +17,8 @@ from beam_llm.inference.send import Send
 from beam_llm.inference.shuffle import ShuffleByRange
 from beam_llm.inference.workload import EncodedBlock, Workload
 from beam_llm.job.commit import CommitContext, finish, finish_committed
+from beam_llm.job.merge.steps import DropUnchanged, WarnOfRepeatedKeys
+from beam_llm.job.merge.workload import MergeWorkload
 from beam_llm.job.tally import Tally
 from beam_llm.job.validate import SinkValidator
 from beam_llm.job.worker_version import CheckWorkerVersion
@@ -30,6 +33,8 @@ class BatchJob:
     packer: Packer
     threads: int | None
     """Those of a local run."""
+    stored: StoredRows | None = None
+    """The output's keys and fingerprints, for a job that compares its rows with them."""
 
     def build(self, pipeline: beam.Pipeline) -> None:
         workload, context = self.workload, self.commit
@@ -45,8 +50,17 @@ class BatchJob:
             blocks |= CheckWorkerVersion()
         encode = beam.ParDo(_Encode(validator, context.monitor)).with_outputs("tallies", main="blocks")
         encoded = blocks | "Encode" >> encode
+        blocks, tallies = encoded.blocks, [encoded.tallies]
+        # A merge or a retry goes on with only the rows that the output lacks.
+        if isinstance(workload, MergeWorkload):
+            blocks, unchanged = blocks | DropUnchanged(workload, self.stored, context, self.packer)
+            tallies.append(unchanged)
+        elif self.stored:
+            tallies.append(
+                blocks | WarnOfRepeatedKeys(workload.pk_columns, self.stored, context, self.packer)
+            )
         answered = (
-            encoded.blocks
+            blocks
             # Rows move once, to a range of the prefix order. Replies from the checkpoint join them there.
             | "Shuffle" >> ShuffleByRange(workload, context.checkpoint, self.packer)
             # Each range is deduplicated, sorted and sent. Replies are checkpointed, then become columns.
@@ -55,9 +69,7 @@ class BatchJob:
         )
         # Staged rows are durable but invisible. One step checks that all are there, and commits them.
         staged = answered.blocks | "Stage" >> context.sink.stage(context.write)
-        _ = once | "Commit" >> beam.Map(
-            _commit, context, AsIter(encoded.tallies), AsIter(answered.tallies), AsIter(staged)
-        )
+        _ = once | "Commit" >> beam.Map(_commit, context, *map(AsIter, (staged, *tallies, answered.tallies)))
 
 
 # These two count by bundle. A runner keeps a bundle's outputs together or not at all, so the sums are exact.
@@ -92,16 +104,17 @@ class _Validate(beam.DoFn):
     def process(self, answered: Any) -> Iterator[Any]:
         block = self._validator.validate_output(answered.rows)
         self._tally.add_output(replace(answered, rows=block), self._validator.answer_columns)
-        yield block
+        if isinstance(workload := self._validator.workload, MergeWorkload):
+            block = workload.to_write(block, self._tally.counts)
+        if block:
+            yield block
 
     def finish_bundle(self) -> Iterator[Any]:
         yield TaggedOutput("tallies", GlobalWindows.windowed_value(self._tally))
 
 
-def _commit(
-    _: bytes, context: CommitContext, read: Iterable[Any], answered: Iterable[Any], staged: Iterable[Any]
-) -> None:
+def _commit(_: bytes, context: CommitContext, staged: Iterable[Any], *tallies: Any) -> None:
     total = Tally()
-    for tally in (*read, *answered):
+    for tally in itertools.chain(*tallies):
         total.merge(tally)
     finish(context, total, list(staged))

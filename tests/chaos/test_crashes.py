@@ -38,6 +38,8 @@ OUTPUTS = {
 class Scene:
     """An output with an old row, and a job that is about to write to it."""
 
+    crashed = CRASHED
+
     def __init__(self, kind, operation, server, tmp_path, gcs, bigquery, like=None):
         name = f"t{uuid.uuid4().hex[:8]}"
         (here := tmp_path / name).mkdir()
@@ -49,14 +51,17 @@ class Scene:
         self.options["pipeline_options"] = {"direct_num_workers": 2, **cloud}
         self._folder = f"{gcs}/{name}" if "bucket" in kind else str(here)
         if like is None:
-            self.run(OLD)
+            self.fill()
         elif bigquery:
             bigquery.client.copy_table(bigquery.table_id(like._table[1]), bigquery.table_id(name)).result()
         else:
             for file in storage.files_under(like._folder):
                 storage.write(self._folder + file.path.removeprefix(like._folder), storage.read(file.path))
-        write_jsonl(self._input, CRASHED)
+        write_jsonl(self._input, self.crashed)
         server.requests.clear()
+
+    def fill(self):
+        self.run(OLD)
 
     def run(self, prompts=None):
         """The prompts that it paid for."""
@@ -67,17 +72,19 @@ class Scene:
         run_job(**self.options | {"pipeline_options": one_worker})
         return self._server.prompts
 
-    def prompts(self):
+    def rows(self):
         if self.output.startswith("delta:"):
-            rows = read_delta(self.output.removeprefix("delta:"))
-        elif self.output.endswith(".jsonl"):
-            rows = [
+            return read_delta(self.output.removeprefix("delta:"))
+        if self.output.endswith(".jsonl"):
+            return [
                 json.loads(line)
                 for file in storage.match(self.output)
                 for line in storage.read(file.path).splitlines()
             ]
-        else:
-            rows = self._table[0].rows(self._table[1])
+        return self._table[0].rows(self._table[1])
+
+    def prompts(self):
+        rows = self.rows()
         assert all(row["model_output"] == answer_to(row["prompt"]) for row in rows)
         return sorted(row["prompt"] for row in rows)
 
