@@ -2,9 +2,9 @@
 
 import pytest
 
-from beam_llm import ConfigurationError
+from beam_llm import ConfigurationError, run_inference
 from tests.merge.support import Output, numbered
-from tests.support.stand_in import answer_to
+from tests.support.stand_in import MODEL, answer_to
 
 
 @pytest.fixture(params=["jsonl", "delta"])
@@ -32,9 +32,11 @@ def test_a_retry_needs_no_input_if_the_output_has_its_columns(request):
     output = Output("jsonl", request)
     output.run([*numbered(3), {"id": 3, "prompt": ""}], ["row 1"])
     lines = set(output.path.read_text().splitlines())
-    report = output.run(None, retry_errors=True, prompt_template="Again: {{ prompt }}")
-    row = output.by_id()[1]
+    options = {"endpoint": output.server.url, "retry_errors": True, "prompt_template": "Again: {{ prompt }}"}
+    run = run_inference(None, MODEL, output.location, **options)
+    report, row = run.get_result(), output.by_id()[1]
 
+    assert run.to_arrow().to_pylist()[-1] == row
     assert (row["prompt"], row["model_output"]) == ("row 1", answer_to("Again: row 1"))
     assert len(lines & set(output.path.read_text().splitlines())) == 3
     assert "error rows that were not retried, since the input does not have them: 1" in report["notes"]

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from deltalake import DeltaTable, write_deltalake
 
-from beam_llm import ConfigurationError
+from beam_llm import ConfigurationError, run_inference
 from beam_llm.connectors.bigquery import BigQuerySink
 from beam_llm.connectors.files import FileSink
 from beam_llm.job.run import launch
@@ -197,3 +197,12 @@ def test_crashes(kind, operation, server, tmp_path, home, gcs, request):
     test_merge_crashes.test_all_rows_change_or_none_after_a_crash(
         kind, operation, server, tmp_path, home, gcs, request
     )
+
+
+@on("jsonl")
+def test_a_frame_gets_its_unchanged_rows_back_too(output):
+    output.merge(numbered(2))
+    options = {"endpoint": output.server.url, "table_operation": "merge", "pk_column": "id"}
+    result = run_inference(polars.DataFrame(numbered(2, 1)), MODEL, output.location, **options).to_polars()
+
+    assert result.to_dicts() == [output.by_id()[key] for key in (1, 2)]

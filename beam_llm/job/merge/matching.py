@@ -55,9 +55,9 @@ def match(
     for entry in inputs:
         by_key[entry[0]].append(entry)
     found: dict[bytes, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
-    for key, occurrence, answers in stored:
+    for key, occurrence, states in stored:
         if key in by_key:
-            found[key][occurrence].append(answers)
+            found[key][occurrence].append(states)
         elif workload.only_errors:
             counts["errors_unmatched"] += 1
 
