@@ -100,6 +100,10 @@ class Write:
     merge: Merge | None = None
     """With the operation "merge", which `retry_errors` has too."""
 
+    def is_idle(self, staged: Sequence["Staged"]) -> bool:
+        """Whether it is a merge with no rows and no `run_id` to record, which needs no commit."""
+        return self.merge is not None and not any(part.rows for part in staged) and self.token == self.attempt
+
     def refusal(self, table: str, misfit: str) -> ConfigurationError:
         """For an append or a merge whose columns the table cannot take."""
         return ConfigurationError(

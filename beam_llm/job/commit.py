@@ -56,16 +56,8 @@ def finish(context: CommitContext, tally: Tally, staged: Sequence[Staged]) -> No
             raise
         record = dataclasses.replace(context.record, input_digest=str(tally.content_read))
         record.save()
-        if not _changes_nothing(context, staged):
-            context.sink.commit(staged, context.write)
+        context.sink.commit(staged, context.write)
         _conclude(context, record, tally)
-
-
-def _changes_nothing(context: CommitContext, staged: Sequence[Staged]) -> bool:
-    """True for a merge that has no rows to write, no table to create, and no `run_id` to record."""
-    write = context.write
-    is_empty = write.merge is not None and not any(part.rows for part in staged)
-    return is_empty and write.token == write.attempt and context.sink.has_rows()
 
 
 def _summary(context: CommitContext, tally: Tally) -> dict[str, Any]:

@@ -137,6 +137,8 @@ class BigQuerySink(Sink):
     def commit(self, staged: Sequence[Staged], write: Write) -> None:
         """Runs a job named after the token. BigQuery never runs two jobs of one name."""
         with self._client() as client:
+            if write.is_idle(staged) and self._existing(client):
+                return
             location = self._region(client)
             if job_id := self._next_job_id(client, location, write):
                 self._run_job(client, job_id, location, sum(part.rows for part in staged), write)

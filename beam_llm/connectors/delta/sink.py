@@ -78,6 +78,8 @@ class DeltaSink(Sink):
         """
         from deltalake.exceptions import DeltaError
 
+        if write.is_idle(staged) and open_table(self.root) is not None:
+            return
         merge = FileMerge(self.root, staged, write) if write.merge else None
         for tries in range(1, _COMMIT_TRIES + 1):
             table = open_table(self.root)
