@@ -15,6 +15,7 @@ import pyarrow.json
 import pyarrow.parquet
 
 from benchmarks.arms import ROOT, read_rows, run_arm, write_rows
+from benchmarks.merge import merge_memory
 from tests.support.ports import listens
 
 FORMATS = {"jsonl": "", "csv": ", CSV", "parquet": ", Parquet"}
@@ -89,7 +90,12 @@ def failover(folder, repeats, formats):
                 yield {"workload": "one slow", "arm": arm, "seconds": seconds}
 
 
-SUITES = {"overhead": overhead, "failover": failover, "memory": memory, "start-up": start_up}
+def merge(folder, repeats, formats):
+    with instant_server() as url:
+        yield from merge_memory(folder, url)
+
+
+SUITES = {"merge": merge, "overhead": overhead, "failover": failover, "memory": memory, "start-up": start_up}
 
 
 def _measure(workload, rows, arms, formats, folder, url):

@@ -63,6 +63,7 @@ def _on_the_stand_in():
         for w in _LARGE:
             yield f"peak memory ÷ (512 MiB + 2 × input), {w}{suffix}", _memory, (w + suffix, 512, 2), "≤", 1
     yield "peak memory ÷ (512 MiB + 2 × input), 100,000 vectors", _memory, ("100,000 vectors", 512, 2), "≤", 1
+    yield "merge: peak memory with 6 × the table ÷ without", _merge_memory, (), "≤", 1.15
     yield "time with a slow endpoint too ÷ without", _speed, ("one slow", "ours", "two-servers"), "≤", 1.25
     yield "time of a 3-row job ÷ a bare pipeline", _speed, ("3 rows", "bare", "ours"), "≤", 1.3
     yield "the same through the command", _speed, ("3 rows", "bare", "command"), "≤", 1.3
@@ -96,6 +97,10 @@ def _estimated(cells, workload, name, other):
 
 def _same_label(cells):
     return 100 * cells["labels", "constrained"]["same_label"]
+
+
+def _merge_memory(cells):
+    return cells["merge", "large"]["peak"] / cells["merge", "small"]["peak"]
 
 
 def _memory(cells, workload, mib, times):

@@ -13,6 +13,7 @@ from beam_llm.job.spec import LAUNCH_OPTIONS, STREAM_ONLY, JobSpec
 _BATCH_ONLY = (
     *("input_query", "input_format", "sheet", "csv_delimiter", "encoding", "limit", "sample"),
     *("table_operation", "run_id", "max_error_rate", "report", "flex_start", "escape_formulas"),
+    "retry_errors",
 )
 _DESCRIPTIONS = {
     "batch": "Answers every row of a table with an open LLM, and commits the result all at once.",

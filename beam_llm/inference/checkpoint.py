@@ -43,17 +43,24 @@ class Checkpoint:
     """Names this launch's folder, so that a retry finds what it stored without reading all."""
     compacts: bool = True
     """False if it is only to be read, or is removed once the job succeeds."""
+    only_attempts: tuple[str, ...] = ()
+    """If given, only these launches' answers are reused. `retry_errors` must not get the failed ones back."""
 
     @property
     def answers(self) -> str:
         return f"{self.root}/v1/answers"
 
     def has_answers(self) -> bool:
-        return storage.has_files(self.answers)
+        return any(map(storage.has_files, self._folders()))
+
+    def _folders(self) -> list[str]:
+        return [f"{self.answers}/{attempt}" for attempt in self.only_attempts] or [self.answers]
 
     def earlier_files(self) -> list[FileGroup]:
         """Those of other launches. If there are many small ones, reading them also compacts them."""
-        files = [file for file in _list(self.answers) if self._attempt_of(file) != self.attempt]
+        files = [
+            f for folder in self._folders() for f in _list(folder) if self._attempt_of(f) != self.attempt
+        ]
         newest = max((file.modified for file in files), default=0.0)
         small = [file for file in files if file.size < _FILE_BYTES // 2]
         if self.compacts and len(small) >= _MIN_FILES_TO_COMPACT:

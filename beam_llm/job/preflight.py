@@ -17,6 +17,7 @@ _BUCKET = re.compile(r"(?:delta:)?gs://([^/]+)")
 def project_of(spec: JobSpec, beam_options: Mapping[str, Any], launcher_image: str | None = None) -> Project:
     """`beam_options` include the derived ones."""
     service = Service.of(beam_options)
+    read = [spec.input_source, spec.output_table if spec.merges else None]
     written = [stored_at(spec.output_table, writing=True), spec.checkpoint_path, spec.report]
     written += map(beam_options.get, ("temp_location", "staging_location"))
     buckets = [found[1] for place in written if (found := _BUCKET.match(place or ""))]
@@ -27,7 +28,7 @@ def project_of(spec: JobSpec, beam_options: Mapping[str, Any], launcher_image: s
         {**beam_options, "streaming": spec.is_stream},
         buckets=list(dict.fromkeys(buckets)),
         secrets=[secret for secret in (spec.hf_token_secret, spec.api_key_secret) if secret],
-        reads_bigquery=bool(spec.input_query) or is_bigquery(os.fspath(spec.input_source)),
+        reads_bigquery=bool(spec.input_query) or any(is_bigquery(os.fspath(each or "")) for each in read),
         writes_bigquery=is_bigquery(spec.output_table),
         needs_internet=not (spec.endpoint or all(model.startswith("gs://") for model in models)),
         launcher_image=launcher_image,

@@ -30,6 +30,7 @@ from beam_llm.inference.packing import Packer
 from beam_llm.inference.workload import Workload
 from beam_llm.job.commit import CommitContext, overwrite_refused
 from beam_llm.job.execute import SPILL_FOLDER
+from beam_llm.job.merge.launch import as_merge, open_stored, output_as_input
 from beam_llm.job.report import report_file
 from beam_llm.job.resume import RunRecord, default_checkpoint, trial_marker
 from beam_llm.job.spec import LAUNCH_OPTIONS, NO_OUTPUT, JobSpec
@@ -53,6 +54,8 @@ _LEAVE_OUTPUT_ALONE = {
 def open_input(spec: JobSpec, beam_options: Mapping[str, Any]) -> tuple[Source, Workload]:
     """The input and what will be done with it, checked against each other. Writes nothing."""
     workload = Workload.of(spec, bounded=True, typed=True)
+    if spec.retries_output:
+        return output_as_input(spec, workload, Cloud.of(beam_options))
     read = {name for task in workload.tasks for name in task.input_columns()}
     text_column = read.pop() if len(read) == 1 else spec.prompt_column
     wanted = list(workload.input_columns())
@@ -126,10 +129,12 @@ def prepare_batch(
     names = (*(spec.prompts or [spec.output_column]), *map(sorted, field_orders(workload).values()))
     request = (engine.answer_key, *(task.identity for task in workload.tasks), *names, spec.limit)
     request += tuple(adapter.identity for adapter in engine.adapters)
-    record = RunRecord.find(root, source.identity(), sink.identity(), spec.table_operation, *request)
+    operation = "retry" if spec.retry_errors else spec.table_operation
+    record = RunRecord.find(root, source.identity(), sink.identity(), operation, *request)
     write = Write(
         workload.output_schema(source.schema), spec.table_operation, attempt, attempt, spec.partition_by
     )
+    workload, write = as_merge(spec, source, workload, write)
     workload, write = _check_output(sink, write, source, workload)
     validator = SinkValidator(sink, write, workload)
     record = record.resume(attempt, source.version(), lambda: _read_digest(source, spec.limit, validator))
@@ -138,7 +143,7 @@ def prepare_batch(
     write = dataclasses.replace(write, token=token)
 
     marker = trial_marker(beam_options.get("temp_location"), sink.identity())
-    guards_rows = not (is_committed or spec.given("table_operation")) and sink.has_rows()
+    guards_rows = not (is_committed or write.merge or spec.given("table_operation")) and sink.has_rows()
     if (
         guards_rows
         and spec.max_rows
@@ -146,6 +151,7 @@ def prepare_batch(
     ):
         cause = " and ".join(spec.given("limit", "sample"))
         raise overwrite_refused(sink, f"only {spec.max_rows} rows, because of {cause}")
+    stored = None if is_committed else open_stored(sink, write, workload)
     if not is_committed:
         workload = with_field_orders(spec, source, workload, root)
     if spec.report:
@@ -178,7 +184,7 @@ def prepare_batch(
     context = CommitContext(
         sink,
         write,
-        Checkpoint(root, attempt, compacts=bool(spec.checkpoint_path)),
+        Checkpoint(root, attempt, bool(spec.checkpoint_path), record.attempts if spec.retry_errors else ()),
         bool(spec.checkpoint_path),
         record,
         spec.max_error_rate,
@@ -188,17 +194,18 @@ def prepare_batch(
         facts,
         monitor_for(local_folder),
         settings,
-        trial_marker=marker if spec.max_rows and spec.table_operation == "overwrite" else None,
+        trial_marker=marker if spec.max_rows and write.operation == "overwrite" else None,
         is_awaited=bool(spec.wait),
         order_files=order_files,
     )
     if local_folder is None:
         if not beam_options.get("dry_run"):
             register_output(sink, write)
-        return BatchJob(source, spec.limit, workload, context, Packer(), threads=None)
+        return BatchJob(source, spec.limit, workload, context, Packer(), None, stored)
     is_remote = not all(map(os.path.isabs, (*source.places(), root)))
     threads = beam_options.get("direct_num_workers", _THREADS_FOR_REMOTE_STORAGE if is_remote else 1)
-    return BatchJob(source, spec.limit, workload, context, Packer(f"{local_folder}/{SPILL_FOLDER}"), threads)
+    packer = Packer(f"{local_folder}/{SPILL_FOLDER}")
+    return BatchJob(source, spec.limit, workload, context, packer, threads, stored)
 
 
 def _check_output(sink: Sink, write: Write, source: Source, workload: Workload) -> tuple[Workload, Write]:
@@ -226,11 +233,11 @@ def _find_token(
     spec: JobSpec, record: RunRecord, sink: Sink, write: Write, settings: str
 ) -> tuple[str, bool]:
     """The token of this run's commit, and whether an earlier launch has made that commit."""
-    if spec.run_id or spec.table_operation == "append":
+    if spec.run_id or write.operation == "append":
         token = spec.run_id or record.token
         may_have = bool(spec.run_id) or len(record.attempts) > 1
         return token, may_have and sink.is_committed(dataclasses.replace(write, token=token))
-    # An overwrite is repeated, unless the output is still what this very job made it.
+    # An overwrite or a merge is repeated, unless the output is still what this very job made it.
     made = record.committed
     if made and made["settings"] == settings and made["output"] == sink.version():
         return made["token"], True

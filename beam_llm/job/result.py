@@ -114,7 +114,9 @@ class Result:
             sink, write = self.job.commit.sink, self.job.commit.write
             location = sink.identity()  # The working folder may have changed.
             is_text = isinstance(sink, FileSink) and format_of(location) not in (None, "parquet")
-            if is_text and self.config.get("input_format") != "openai_batch":
+            # A retry with no input knows only the columns that it writes.
+            has_input = not self.config.keys().isdisjoint(("input_source", "input_query"))
+            if is_text and has_input and self.config.get("input_format") != "openai_batch":
                 delimiter = {"csv": ",", "tsv": "\t"}.get(format_of(location) or "")
                 options = {"input_schema": write.schema, "encoding": "utf-8", "csv_delimiter": delimiter}
         source = open_source(location, InputOptions.parse(**options), Cloud.of(self.beam_options), (), "")
@@ -139,7 +141,9 @@ class Result:
 
     def _added(self) -> list[str]:
         assert self.job
-        return [field.name for task in self.job.workload.tasks for field in self.job.workload.fields(task)]
+        workload, names = self.job.workload, self.job.commit.write.schema.names
+        fields = [field.name for task in workload.tasks for field in workload.fields(task)]
+        return names[names.index(fields[0]) :]  # A merge's fingerprints follow them.
 
 
 def _to_batch(block: Block, schema: pa.Schema) -> pa.RecordBatch:

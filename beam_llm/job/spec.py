@@ -26,7 +26,12 @@ class JobOptions(Options):
         None, "The table to read: files, `delta:PATH`, `catalog.schema.table` or `project:dataset.table`."
     )
     output_table: Location = option(..., "The table to write, named as `input_source` is.")
-    table_operation: Literal["overwrite", "append"] = option("overwrite", "What to do with the rows there.")
+    table_operation: Literal["overwrite", "append", "merge"] = option(
+        "overwrite", "What to do with the rows there. `merge` sends and writes only new and changed rows."
+    )
+    retry_errors: bool = option(
+        False, "Send only the rows that are error rows in the output, and replace them."
+    )
     partition_by: Names = option((), "The columns to partition a Parquet, Delta or BigQuery output by.")
     escape_formulas: bool = option(True, "CSV and TSV: put `'` before text that a spreadsheet would run.")
     window_secs: PositiveFloat = option(60.0, "Streams: how often a Delta output commits.")
@@ -68,16 +73,23 @@ class JobSpec(DataflowOptions, JobOptions, GenerateSpec, InputOptions):
     @model_validator(mode="after")
     def _check_job(self) -> Self:
         self.at_most_one("input_source", "input_query")
-        if not self.given("input_source", "input_query"):
+        if self.retries_output:
+            self.refuse(*InputOptions.model_fields, because="without an input")
+        elif not self.given("input_source", "input_query"):
             raise ConfigurationError("input_source: is required, unless there is an input_query")
+        if self.table_operation == "merge" and not self.pk_column and not self.is_stream:
+            raise ConfigurationError('table_operation="merge" matches rows by their key. Give pk_column.')
         if not self.is_stream:
             self.refuse("window_secs", because="in a batch job, which commits once")
         else:
             self.refuse("escape_formulas", because="in a stream, which writes no CSV or TSV")
+            self.refuse("retry_errors", because="in a stream, which only appends")
         if self.output_table == NO_OUTPUT:
             if self.is_stream or not self.is_local:
                 raise ConfigurationError("output_table: is required, except for a local batch job")
-            self.refuse("table_operation", "partition_by", "run_id", because="without output_table")
+            self.refuse(
+                "table_operation", "partition_by", "run_id", "retry_errors", because="without output_table"
+            )
         if not self.is_on_dataflow:
             self.refuse(*DataflowOptions.model_fields, because='unless runner is "DataflowRunner"')
         if self.endpoint:
@@ -89,6 +101,16 @@ class JobSpec(DataflowOptions, JobOptions, GenerateSpec, InputOptions):
     @property
     def is_stream(self) -> bool:
         return is_pubsub(self.input_source)
+
+    @property
+    def merges(self) -> bool:
+        """A retry is a merge too, of the rows that had failed."""
+        return self.table_operation == "merge" or self.retry_errors
+
+    @property
+    def retries_output(self) -> bool:
+        """Whether the rows to retry are read from the output alone."""
+        return self.retry_errors and not self.given("input_source", "input_query")
 
     @property
     def is_local(self) -> bool:

@@ -26,6 +26,7 @@ _FUNCTIONS = {
     # The same job twice, with one checkpoint.
     "first-run": "ours.checkpointed_job",
     "rerun": "ours.checkpointed_job",
+    "merge": "ours.merge",
     "four-prompts": "ours.four_prompts",
     "four-jobs": "ours.four_jobs",
     "best-order": "ours.best_order",
@@ -42,7 +43,16 @@ def run_arm(arm, input_path, model_name, urls, keep=None, output_name="out.jsonl
     An input in another format has its rows beside it as JSON Lines. `keep` is a path for the output.
     """
     with tempfile.TemporaryDirectory() as folder:
-        output, figures = Path(folder, output_name), Path(folder, "figures.json")
+        measured = measure_arm(arm, input_path, output := Path(folder, output_name), model_name, urls)
+        check_rows(arm, Path(input_path).with_suffix(".jsonl"), output)
+        if keep:
+            shutil.move(output, keep)
+        return measured
+
+
+def measure_arm(arm, input_path, output, model_name, urls):
+    with tempfile.TemporaryDirectory() as folder:
+        figures = Path(folder, "figures.json")
         arguments = json.dumps([arm, str(figures), str(input_path), str(output), model_name, urls])
         code = "import sys, benchmarks.arms as arms; arms.main(sys.argv[1])"
         with Path(folder, "log").open("w+") as log:
@@ -56,9 +66,6 @@ def run_arm(arm, input_path, model_name, urls, keep=None, output_name="out.jsonl
             together = _watch_memory(process)
         if process.returncode:
             raise RuntimeError(f"The arm {arm} failed:\n{Path(folder, 'log').read_text()[-3000:]}")
-        check_rows(arm, Path(input_path).with_suffix(".jsonl"), output)
-        if keep:
-            shutil.move(output, keep)
         seconds, own_peak = json.loads(figures.read_text())
         return seconds, max(own_peak, together)
 

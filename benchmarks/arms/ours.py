@@ -33,6 +33,10 @@ def embed(input_path, output_path, model_name, urls):
     beam_llm.run_inference(input_path, model_name, output_path, endpoint=urls, task="embed", max_error_rate=0)
 
 
+def merge(*task):
+    job(*task, table_operation="merge", pk_column="id")
+
+
 def four_prompts(*task):
     job(*task, prompts={name: {"prompt_template": text} for name, text in features.PROMPTS.items()})
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import sqlglot
 from bqemulator.api.routes import jobs, tables
+from bqemulator.catalog.memory_repository import MemoryCatalogRepository
 from bqemulator.config import Settings
 from bqemulator.domain.errors import ResourceRef, resource_already_exists
 from bqemulator.jobs import executor
@@ -42,6 +43,18 @@ def allow_keywords_in_records(columns, fields):
         return {**field, "fields": inner}
 
     return columns(list(map(quoted, fields)))
+
+
+@around(MemoryCatalogRepository, "update_table")
+def add_new_columns(update, catalog, table):
+    """A table whose schema is patched gets the columns themselves too."""
+    if (old := catalog.get_table(table.project_id, table.dataset_id, table.table_id)) and old.schema_.fields:
+        known = {field.name for field in old.schema_.fields}
+        added = [tables._field_to_rest(field) for field in table.schema_.fields if field.name not in known]
+        name = quoted_table_ref(table.project_id, table.dataset_id, table.table_id)
+        for column, kind in tables.bq_schema_to_duckdb_columns(added):
+            catalog._engine.execute(f'ALTER TABLE {name} ADD COLUMN IF NOT EXISTS "{column}" {kind}')
+    return update(catalog, table)
 
 
 def _for_duckdb(record, fields):

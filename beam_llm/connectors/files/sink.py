@@ -15,9 +15,10 @@ import pyarrow as pa
 from apache_beam.transforms.window import GlobalWindows
 from apache_beam.utils.windowed_value import WindowedValue
 
-from beam_llm.connectors.base import Sink, Staged, Write
+from beam_llm.connectors.base import Sink, Staged, StoredRows, Write
 from beam_llm.connectors.files.formats import format_of, is_gzip
 from beam_llm.connectors.files.ledger import Ledger
+from beam_llm.connectors.files.merge import check_merge, stored_rows, write_merged
 from beam_llm.connectors.files.writers import (
     UNESCAPED_WRITERS,
     WRITERS,
@@ -69,6 +70,10 @@ class FileSink(Sink):
             )
         if write.operation == "append" and self._format == "json" and not self._sharded:
             raise ConfigurationError(f"cannot append to the JSON array {self.name}. Write .jsonl instead.")
+        if write.merge and self._sharded:
+            raise ConfigurationError(
+                f"cannot replace rows in the shards {self.name} all at once. Write one file, or delta:PATH."
+            )
         try:
             self._writer(io.BytesIO(), write.schema).close()
         except pa.ArrowException as error:
@@ -79,6 +84,8 @@ class FileSink(Sink):
             self._check_writable(write)
             if write.operation == "append":
                 self._check_append(write)
+            for file in self._existing() if write.merge else ():
+                check_merge(file, self._writer, write.schema)
 
     def version(self) -> str:
         return hashlib.sha256(ascii(self._existing()).encode()).hexdigest()
@@ -90,6 +97,10 @@ class FileSink(Sink):
             except ConfigurationError:
                 # Whatever it holds would be lost.
                 return True
+
+    def stored(self, columns: Sequence[str]) -> StoredRows | None:
+        with storage.explained(f"read {self.name}"):
+            return stored_rows(self._existing(), self._writer, columns)
 
     def is_committed(self, write: Write) -> bool:
         with storage.explained(f"read {self.name}"):
@@ -106,6 +117,8 @@ class FileSink(Sink):
         return beam.ParDo(_StageBundle(self._staging(write), self._writer, write.schema, self._zipped, frame))
 
     def commit(self, staged: Sequence[Staged], write: Write) -> None:
+        if write.is_idle(staged) and self._existing():
+            return
         parts: list[File] = sorted(item.receipt for item in staged)
         with storage.locked(f"{self._hidden}.lock") as confirm_lock:
             ledger = self._ledger(write, confirm_lock)
@@ -116,7 +129,10 @@ class FileSink(Sink):
             if write.token in ledger:
                 self.warn_committed(write)
                 return
-            if write.operation != "overwrite":
+            if write.merge:
+                self._merge(parts, next(iter(existing), None), ledger, write)
+                return
+            if write.operation == "append":
                 self._append(parts, existing, ledger, write)
                 return
             self._overwrite(parts, existing, ledger, write)
@@ -137,6 +153,14 @@ class FileSink(Sink):
             storage.remove(*(file.path for file in existing if file.path not in moves))
         else:
             storage.publish({self._path: moves[self._path].path})
+
+    def _merge(self, parts: list[File], old: File | None, ledger: Ledger, write: Write) -> None:
+        staged, path = self._prepare(parts, write)[self._path], f"{self._staging(write)}/merged"
+        merged = write_merged(old, staged, path, self._writer, self._zipped, write)
+        if not storage.replace(self._path, merged, old):
+            raise JobError(f"another job wrote {self.name} during this commit. Run this one again.")
+        # Only now, since a merged file may have the old one's size. A merge that is repeated does no harm.
+        ledger.begin(write.token, {})
 
     def _append(self, parts: list[File], existing: list[File], ledger: Ledger, write: Write) -> None:
         self._check_append(write)
