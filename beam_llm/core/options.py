@@ -283,7 +283,7 @@ class EngineOptions(ServerOptions, ModelOptions):
     )
     max_in_flight: PositiveInt | None = option(
         None,
-        "The most open requests on an engine. By default twice what vLLM runs at once, or up to 256 by URL.",
+        "The most open requests on an engine. By default twice what vLLM runs at once, or 256 by URL.",
     )
     max_request_retries: NonNegativeInt = option(8, "Retries after a 429, a 5xx or a dropped connection.")
     request_timeout_secs: PositiveFloat = option(1800.0, "The longest that one request may take.")

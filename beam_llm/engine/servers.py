@@ -13,9 +13,6 @@ from beam_llm.core.errors import ConfigurationError, EngineError, did_you_mean
 from beam_llm.engine.api_key import ApiKey, KeyMask
 from beam_llm.engine.sharing import Seat
 
-_NARROWEST_WINDOW, _WIDEST_WINDOW = 32, 256
-_TOKENS_OF_A_SHORT_REQUEST = 128
-
 
 class Address(NamedTuple):
     base_url: str
@@ -35,6 +32,7 @@ class Servers:
     """The replicas that serve one model. As it stands, running servers at fixed URLs."""
 
     managed = False
+    max_in_flight = 256
     seat: Seat | None = None
     """Through which the machine's processes share the servers."""
 
@@ -44,7 +42,6 @@ class Servers:
         self.ready = dict(enumerate(map(Address, urls)))
         """Where each replica is, of those that are known to be up."""
         self._keys = [ApiKey(url, secret) for url in urls]
-        self.max_in_flight = min((_window_for(url, secret) for url in urls), default=_WIDEST_WINDOW)
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -122,13 +119,6 @@ def describe_cache(url: str, secret: str | None = None) -> dict[str, str]:
         return {}
     line = re.search(r"^vllm:cache_config_info\{(.*)\}", metrics.decode(errors="replace"), re.MULTILINE)
     return dict(re.findall(r'(\w+)="([^"]*)"', line[1])) if line else {}
-
-
-def _window_for(url: str, secret: str | None) -> int:
-    """vLLM admits more requests than a small cache can carry to their end, and then starts some again."""
-    size = describe_cache(url, secret).get("kv_cache_size_tokens", "")
-    fitting = int(size) // _TOKENS_OF_A_SHORT_REQUEST if size.isdecimal() else _WIDEST_WINDOW
-    return max(_NARROWEST_WINDOW, min(fitting, _WIDEST_WINDOW))
 
 
 def _get(url: str, key: ApiKey) -> bytes:

@@ -14,13 +14,14 @@ def engine(model_name=MODEL, **options):
     )
 
 
+def call(prompt, model=MODEL, timeout=None):
+    body = json.dumps({"prompt": prompt, "model": model}).encode()
+    return Call(ROUTES["completions"], body, timeout=timeout)
+
+
 def outcomes(engine, prompts, timeout=None):
     """For each prompt, "ok" if it got its own answer, or else its error's code."""
-    model, replies = engine.spec.options.model_name, {}
-    calls = [
-        Call(ROUTES["completions"], json.dumps({"prompt": text, "model": model}).encode(), timeout=timeout)
-        for text in prompts
-    ]
+    calls, replies = [call(text, engine.spec.options.model_name, timeout) for text in prompts], {}
     engine.submit(calls, replies.__setitem__).result()
 
     def outcome(prompt, reply):

@@ -10,7 +10,8 @@ from aiohttp import web
 
 from beam_llm import ConfigurationError, EngineError
 from beam_llm.engine import replica, wire
-from tests.engine.sending import engine, numbered, outcomes
+from tests.engine.sending import call, engine, numbered, outcomes
+from tests.support.engines import wait_until
 from tests.support.stand_in import StandIn, error
 
 
@@ -25,11 +26,14 @@ def test_threads_share_one_limit_on_requests_in_flight(server):
     assert server.most_in_flight == 5
 
 
-@pytest.mark.parametrize(("cache_tokens", "window"), [(None, 256), (10**6, 256), (8192, 64), (100, 32)])
-def test_a_small_cache_narrows_the_default_window(server, cache_tokens, window):
-    server.cache_tokens = cache_tokens
+def test_an_endpoint_gets_enough_requests_at_once_to_fill_its_batches(server):
+    server.delay = 3600
+    sender = engine(endpoint=server.url)
+    future = sender.submit([call(prompt) for prompt in numbered(300)], lambda *_: None)
 
-    assert engine(endpoint=server.url).servers.max_in_flight == window
+    assert wait_until(lambda: server.most_in_flight >= 256)
+    sender.cancel([future])
+    assert server.most_in_flight == 256
 
 
 def test_a_refusal_affects_its_own_request_and_is_not_retried(server):

@@ -103,7 +103,7 @@ class StandIn:
         self.adapters = {}
         """The folder of each, by the name that it is served under."""
         self.max_model_len = MAX_MODEL_LEN
-        self.key = self.cache_tokens = None
+        self.key = None
         self.is_loading = False
         self.delay = 0
         self.quota = math.inf
@@ -167,13 +167,12 @@ class StandIn:
 
     async def _metrics(self, request):
         self.authorizations.add(request.headers.get("Authorization"))
-        cache = f'vllm:cache_config_info{{kv_cache_size_tokens="{self.cache_tokens}"}} 1.0\n'
         tokens = f'vllm:generation_tokens_total{{engine="0"}} {self.answered}.0\n'
         if self.is_prefilling:
             self._cache_usage += 0.001
             tokens += f'vllm:kv_cache_usage_perc{{engine="0"}} {self._cache_usage}\n'
         most = f"stand_in:most_in_flight {self.most_in_flight}\n"
-        return web.Response(text=most + tokens + (cache if self.cache_tokens else ""))
+        return web.Response(text=most + tokens)
 
     async def _models(self, request):
         model = {"id": self.model, "object": "model", "root": self.root, "max_model_len": self.max_model_len}
