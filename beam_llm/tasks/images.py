@@ -111,7 +111,7 @@ class Images:
         images: list[Image] = []
 
         def placeholder(part: ImagePart) -> dict[str, Any]:
-            if isinstance(image := inspected[part.source], RowError):
+            if isinstance(image := inspected.get(part.source) or self._inspect(part.source), RowError):
                 raise RowError(image.code, image.message)
             images.append(image)
             detail = {"detail": part.detail} if part.detail else {}
