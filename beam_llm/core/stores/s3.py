@@ -1,6 +1,7 @@
 """Amazon S3, and the servers that have its API."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from beam_llm.core.storage import File
 from beam_llm.core.stores.base import CONNECTIONS, Buckets, having_name, in_parallel, open_by_ranges, runs_of
 
 ERRORS = (Boto3Error, BotoCoreError, ClientError)
+_AMAZON = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 _SPOOL_BYTES = 16 << 20
 _COPY_PART_BYTES = 1 << 30
 _DELETES_A_REQUEST = 1000
@@ -55,7 +57,7 @@ class S3(Buckets):
             "aws_session_token": key.token,
             "aws_region": self._region(_object(url)["Bucket"]),
             # Amazon's own endpoint follows from the bucket's region.
-            "aws_endpoint_url": None if endpoint.endswith(".amazonaws.com") else endpoint,
+            "aws_endpoint_url": None if _AMAZON.fullmatch(endpoint) else endpoint,
             "aws_allow_http": "true" if endpoint.startswith("http://") else None,
             "aws_conditional_put": "etag",
         }
