@@ -19,7 +19,7 @@ import pytest
 from botocore.exceptions import BotoCoreError, ClientError
 from deltalake import DeltaTable, write_deltalake
 
-from beam_llm import ConfigurationError
+from beam_llm import ConfigurationError, run_inference
 from beam_llm.connectors.delta import DeltaSink, DeltaSource
 from beam_llm.connectors.files import FileSink, FileSource
 from beam_llm.core import storage
@@ -155,6 +155,18 @@ def test_delta_to_delta_and_to_partitions_with_no_key_in_the_graph(s3, server, m
     ] == expected
     assert not storage.has_files(f"{s3}/temp")
     assert SECRET not in str(graphs)
+
+
+@pytest.mark.parametrize("output", ["delta:{}/out", "{}/out.parquet"])
+def test_a_merge_sends_only_what_is_new(s3, server, output):
+    for prompts in ("ab", "acd"):
+        rows = [{"id": number, "prompt": prompt} for number, prompt in enumerate(prompts)]
+        run = run_inference(
+            rows, MODEL, output.format(s3), endpoint=server.url, table_operation="merge", pk_column="id"
+        )
+
+    assert sorted(server.prompts) == list("abcd")
+    assert run.to_arrow()["model_output"].to_pylist() == list(map(answer_to, "acd"))
 
 
 def test_delta_writers_that_race_all_land(s3):

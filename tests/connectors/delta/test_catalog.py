@@ -94,6 +94,14 @@ def test_a_table_is_registered_only_by_a_job_that_commits(catalog, server, tmp_p
     assert [len(block) for block in source(TRIAGE).blocks()] == [2]
 
 
+def test_a_merge_creates_its_table_and_then_finds_it(catalog, server):
+    for rows in ([{"id": 1, "prompt": "a"}], TICKETS):
+        run_job(rows, TRIAGE, endpoint=server.url, table_operation="merge", pk_column="id")
+
+    assert server.prompts == ["a", "b"]
+    assert len(read_delta(as_the_client_sees(catalog, TRIAGE).storage_location)) == 2
+
+
 def test_a_remote_job_or_a_stream_registers_at_launch_with_sparks_types(catalog, server, tmp_path):
     spec = JobSpec.parse(
         input_source=TICKETS, model_name=MODEL, output_table=TRIAGE, endpoint=server.url, runner="FlinkRunner"
