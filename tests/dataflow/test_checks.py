@@ -174,6 +174,7 @@ def test_a_sound_project_has_no_finding_and_the_doctor_changes_nothing(cloud, pr
             "gcloud secrets add-iam-policy-binding token",
         ),
         (lambda p: None, {"model_name": "acme/tiny", **PRIVATE}, "gcloud compute routers nats create"),
+        (lambda p: None, {"input_source": "s3://lake/in.csv", **PRIVATE}, "a table is outside Google Cloud"),
         (lambda p: None, {"sdk_container_image": None}, "gcloud builds submit"),
     ],
 )

@@ -117,6 +117,8 @@ def _private_network(project: Project, host: str, subnetwork: dict) -> Iterator[
         )
         nat = "compute routers nats create beam-llm --router=beam-llm --auto-allocate-nat-external-ips"
         cure = f"{router} && {project.gcloud(f'{nat} --nat-all-subnet-ip-ranges', **where)}"
-        found = "the model is outside Google Cloud, and there is no Cloud NAT. Add it, or stage the model"
+        found = (
+            "the model or a table is outside Google Cloud, and there is no Cloud NAT. Add it, or use gs://"
+        )
         # The network may have a proxy or another way out.
         yield Finding("network", found, cure, is_fault=True, is_certain=False)
