@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -26,8 +27,6 @@ class Answer:
     name: str
     columns: tuple[str, ...]
     """Also those that only other options make, since a replaced answer must not keep them."""
-    evidence: tuple[str, ...]
-    """A row in which all of these are null was never asked, as when the prompt is newer than the row."""
 
     @property
     def error(self) -> str:
@@ -38,7 +37,8 @@ class Answer:
         return f"{self.name}_fingerprint"
 
     def is_good(self, row: Values) -> bool:
-        return not row.get(self.error) and any(row.get(name) is not None for name in self.evidence)
+        """A row in which all of them are null was never asked, as when the prompt is newer than the row."""
+        return not row.get(self.error) and any(row.get(name) is not None for name in self.columns)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Merge:
     @property
     def columns(self) -> list[str]:
         """Those that tell what becomes of a row."""
-        return [*self.keys, *(name for answer in self.answers for name in (answer.error, *answer.evidence))]
+        return [*self.keys, *(name for answer in self.answers for name in (answer.error, answer.fingerprint))]
 
     def key(self, row: Values) -> Key | None:
         """None if a part of it is null. Such a key equals no other."""
@@ -138,7 +138,7 @@ class ArrowMerger:
         self._columns = [name for name in merge.columns if name in schema.names]
         self.rows = Merger(merge, names, (row for batch in staged for row in self.values(batch)))
         own = self.rows.written.difference(*(answer.columns for answer in merge.answers))
-        self._held_schema = pa.schema(field for field in schema if field.name not in own)
+        self._held_names = [name for name in schema.names if name not in own]
         self._held: list[pa.RecordBatch] = []
 
     def values(self, batch: pa.RecordBatch) -> list[dict[str, Any]]:
@@ -150,7 +150,10 @@ class ArrowMerger:
         replaced = list(map(self.rows.replaces, rows))
         held = [at for at, row in enumerate(rows) if replaced[at] and self.rows.hold(row, names)]
         if held:
-            self._held.append(stored.select(self._held_schema.names).take(held))
+            self._held.append(part := stored.select(self._held_names).take(held))
+            for name in self._held_names:  # Of the other columns, the rules only ask whether they are null.
+                for at in itertools.compress(held, part[name].is_valid().to_pylist()):
+                    rows[at].setdefault(name, True)
         return stored.filter(pa.array([not each for each in replaced], pa.bool_()))
 
     def combined(self, staged: pa.RecordBatch) -> pa.RecordBatch:

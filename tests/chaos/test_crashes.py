@@ -89,6 +89,13 @@ class Scene:
         return sorted(row["prompt"] for row in rows)
 
 
+def choose_points(calls, seed):
+    points, chance = list(itertools.product(range(1, calls + 1), ["kill", "error"])), random.Random(seed)
+    if PART:
+        return chance.sample(points, len(points))[INDEX - 1 :: PARTS]
+    return chance.sample(points[len(points) // 2 :], 1)  # The commit and the clean-up come last.
+
+
 @pytest.mark.timeout(0 if PART else 600)
 @pytest.mark.parametrize("operation", ["append", "overwrite"])
 @pytest.mark.parametrize("kind", OUTPUTS)
@@ -105,12 +112,7 @@ def test_every_row_is_there_once_after_a_crash(kind, operation, server, tmp_path
 
     succeeded, calls = run_with_fault(scene().options, folders)
     assert succeeded and calls > 10
-    points = list(itertools.product(range(1, calls + 1), ["kill", "error"]))
-    chance = random.Random(f"{kind} {operation}")
-    if PART:
-        points = chance.sample(points, len(points))[INDEX - 1 :: PARTS]
-    else:  # The commit and the clean-up come last.
-        points = chance.sample(points[len(points) // 2 :], 1)
+    points = choose_points(calls, f"{kind} {operation}")
     done, most_paid_twice = sorted(kept + CRASHED), 0
 
     def crash(point):

@@ -1,12 +1,11 @@
 """A merge or a retry that is stopped at any storage call changes all of its rows or none, and pays once."""
 
 import itertools
-import random
 
 import pytest
 
 from tests.chaos.faults import REPLIES_A_FLUSH, run_with_fault, speed_up_beam
-from tests.chaos.test_crashes import IN_FLIGHT, INDEX, OUTPUTS, PART, PARTS, Scene
+from tests.chaos.test_crashes import IN_FLIGHT, OUTPUTS, PART, Scene, choose_points
 from tests.support.stand_in import answer_to, error, prompt_text
 
 KINDS = [kind for kind in OUTPUTS if "shards" not in kind]
@@ -49,12 +48,7 @@ def test_all_rows_change_or_none_after_a_crash(kind, operation, server, tmp_path
     whole = MergeScene(kind, operation, *fixtures, like=first)
     succeeded, calls = run_with_fault(whole.options, folders)
     assert succeeded and whole.answers() == done != before
-    points = list(itertools.product(range(1, calls + 1), ["kill", "error"]))
-    chance = random.Random(f"{kind} {operation}")
-    if PART:
-        points = chance.sample(points, len(points))[INDEX - 1 :: PARTS]
-    else:  # The commit and the clean-up come last.
-        points = chance.sample(points[len(points) // 2 :], 1)
+    points = choose_points(calls, f"{kind} {operation}")
 
     for point in points:
         scene = MergeScene(kind, operation, *fixtures, like=first)

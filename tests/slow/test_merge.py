@@ -3,6 +3,7 @@
 import datetime as dt
 import decimal
 
+import numpy as np
 import polars
 import pyarrow as pa
 import pytest
@@ -17,7 +18,7 @@ from tests.connectors.delta.support import commit_actions, log_actions
 from tests.job.test_tasks import AnsweringAndCounting
 from tests.merge import test_merge, test_retry
 from tests.merge.support import PROMPTS, Output, numbered
-from tests.support.stand_in import MODEL, answer_to, prompt_text
+from tests.support.stand_in import MODEL, answer_to, prompt_text, vector_of
 
 
 @pytest.fixture
@@ -192,7 +193,7 @@ def test_other_writers_values_and_files_survive_a_rewrite(output):
         output.merge(numbered(1))
 
 
-@pytest.mark.parametrize(("kind", "operation"), [("file", "retry"), ("file in a bucket", "merge")])
+@pytest.mark.parametrize(("kind", "operation"), [("file", "retry"), ("bigquery", "merge")])
 def test_crashes(kind, operation, server, tmp_path, home, gcs, request):
     test_merge_crashes.test_all_rows_change_or_none_after_a_crash(
         kind, operation, server, tmp_path, home, gcs, request
@@ -206,3 +207,14 @@ def test_a_frame_gets_its_unchanged_rows_back_too(output):
     result = run_inference(polars.DataFrame(numbered(2, 1)), MODEL, output.location, **options).to_polars()
 
     assert result.to_dicts() == [output.by_id()[key] for key in (1, 2)]
+
+
+@on("parquet", "delta")
+def test_embeddings_are_merged_and_no_error_replaces_one(output):
+    output.run(numbered(2), task="embed", pk_column="id")
+    rows = [{"id": 0, "prompt": "!NAN"}, *numbered(2, 1)]
+    reports = [output.merge(rows, task="embed") for _ in range(2)]
+
+    assert [(report["requests"], report["kept_answers"]) for report in reports] == [(3, 1), (1, 1)]
+    vectors = {key: np.array(row["model_output"], "<f4").tobytes() for key, row in output.by_id().items()}
+    assert vectors == {key: vector_of(f"row {key}") for key in range(3)}

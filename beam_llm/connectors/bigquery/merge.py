@@ -62,14 +62,14 @@ def _values(merge: Merge, fields: dict[str, SchemaField], names: list[str], stag
 
 def _is_good(answer: Answer, fields: dict[str, SchemaField]) -> str:
     # A query reads an array that was never set as an empty one.
-    evidence = " OR ".join(
+    was_asked = " OR ".join(
         f"IFNULL(ARRAY_LENGTH({_stored(name)}), 0) > 0"
         if fields[name.lower()].mode == "REPEATED"
         else f"{_stored(name)} IS NOT NULL"
-        for name in answer.evidence
-        if name.lower() in fields
+        for name in answer.columns
+        if name.lower() in fields and name != answer.error
     )
-    return f"({_stored(answer.error)} IS NULL AND ({evidence}))"
+    return f"({_stored(answer.error)} IS NULL AND ({was_asked}))"
 
 
 def _stored(name: str) -> str:

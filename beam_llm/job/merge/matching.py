@@ -40,8 +40,13 @@ def stored_entries(rows: Block, workload: MergeWorkload) -> Iterator[StoredEntry
         if key and not workload.pk_columns:
             content, _, number = key[0].rpartition("-")
             key, occurrence = (content,), int(number) if number.isdecimal() else 0
+        # The answers themselves are not read, since they may be far larger than the rest.
         answers = tuple(
-            (each.is_good(row), row.get(each.fingerprint) or None, row.get(each.error) or None)
+            (
+                each.error in row and not row[each.error],
+                row.get(each.fingerprint) or None,
+                row.get(each.error) or None,
+            )
             for each in merge.answers
         )
         yield key_hash(key or answers[0][1]), occurrence, answers

@@ -75,11 +75,8 @@ class MergeWorkload(Workload):
         answers = []
         for answer, *others in fields:
             optional = [name for suffix in _OPTIONAL_SUFFIXES if (name := answer.name + suffix) not in taken]
-            # Token counts are far smaller to read than a nested answer, such as an embedding.
-            evidence = [field.name for field in others if pa.types.is_integer(field.type)][:1]
-            evidence += [] if evidence and pa.types.is_nested(answer.type) else [answer.name]
             columns = (answer.name, *(field.name for field in others if field.name != row_id), *optional)
-            answers.append(Answer(answer.name, columns, (*evidence, f"{answer.name}_fingerprint")))
+            answers.append(Answer(answer.name, columns))
         return Merge(self.pk_columns or (row_id,), tuple(answers), self.only_errors)
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:

@@ -242,7 +242,7 @@ def test_temp_location_must_be_on_gcs(temp_location):
 
 def test_a_merge_and_a_retry_keep_good_answers_and_other_columns(bigquery, sink, put, checked_requests):
     """Row 1 is there twice, and the table lacks the fingerprints and spells its key in another case."""
-    answer = Answer("out", ("out", "out_error", "out_fingerprint"), ("out", "out_fingerprint"))
+    answer = Answer("out", ("out", "out_error", "out_fingerprint"))
     columns = {"out": pa.list_(pa.int64()), "out_error": pa.string()}
     schema = pa.schema({"id": pa.int64(), **columns, "out_fingerprint": pa.string()})
 
