@@ -36,7 +36,11 @@ class AdapterPicker:
         """Pins the job's adapters, if it has any, and adds them to the tasks' engine."""
         if not spec.adapters:
             return None
-        column, field = spec.adapter_source()
+        if tasks[0].engine.is_pooling:
+            raise ConfigurationError(
+                "adapters serve only generation. Merge the adapter into its model, and name that model."
+            )
+        column, field = ("body", "model") if spec.is_openai_batch else (spec.adapter_column, None)
         if column is None and len(spec.adapters) > 1:
             raise ConfigurationError("with several adapters, give adapter_column to say which each row gets.")
         adapters = pin_adapters(tasks[0].engine, spec.adapters)
