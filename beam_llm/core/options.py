@@ -129,9 +129,9 @@ class InputOptions(Options):
     title = "Input"
 
     input_query: str | None = option(None, "A BigQuery query to read in place of a table.")
-    input_format: Literal["jsonl", "json", "csv", "tsv", "txt", "parquet", "excel", "documents"] | None = (
-        option(None, "The files' format, if their names do not tell it. `documents` reads a file as one row.")
-    )
+    input_format: (
+        Literal["jsonl", "json", "csv", "tsv", "txt", "parquet", "excel", "documents", "openai_batch"] | None
+    ) = option(None, "The files' format, if their names do not tell it. `documents` reads a file as one row.")
     sheet: str | None = option(None, "The Excel sheet to read, by name, if the workbook has several.")
     input_schema: Any = option(None, "The columns of schemaless files: DDL text or an Arrow schema.")
     csv_delimiter: str | None = option(None, "The character between cells. Detected if not given.")

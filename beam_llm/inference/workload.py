@@ -182,8 +182,8 @@ class Workload:
         for name, option in self.input_columns().items():
             if name not in names and {"custom_id", "method", "url", "body"} <= set(names):
                 raise ConfigurationError(
-                    f'{table} is an OpenAI batch file, which is not read yet: it has no column "{name}". '
-                    "Copy each row's body.messages to a column, and name that in messages_column."
+                    f'{table} has no column "{name}", but has those of an OpenAI batch file. To send each '
+                    'line\'s body, run a job with input_format="openai_batch".'
                 )
             if name not in names:
                 raise ConfigurationError(

@@ -31,6 +31,7 @@ from beam_llm.inference.workload import Workload
 from beam_llm.job.commit import CommitContext, overwrite_refused
 from beam_llm.job.execute import SPILL_FOLDER
 from beam_llm.job.merge.launch import as_merge, open_stored, output_as_input
+from beam_llm.job.openai_batch import reading_options, with_result_lines
 from beam_llm.job.report import report_file
 from beam_llm.job.resume import RunRecord, default_checkpoint, trial_marker
 from beam_llm.job.spec import LAUNCH_OPTIONS, NO_OUTPUT, JobSpec
@@ -59,7 +60,8 @@ def open_input(spec: JobSpec, beam_options: Mapping[str, Any]) -> tuple[Source, 
     read = {name for task in workload.tasks for name in task.input_columns()}
     text_column = read.pop() if len(read) == 1 else spec.prompt_column
     wanted = list(workload.input_columns())
-    source = open_source(spec.input_source, spec, Cloud.of(beam_options), wanted, text_column)
+    options = reading_options(spec) if spec.is_openai_batch else spec
+    source = open_source(spec.input_source, options, Cloud.of(beam_options), wanted, text_column)
     if source.schema.names:  # An empty file of JSON has none.
         workload.check_columns(source.schema.names, source.name)
     workload.check_clashes(source.schema.names)
@@ -111,6 +113,8 @@ def prepare_batch(
             escape_formulas=spec.escape_formulas,
             partition_by=spec.partition_by,
         )
+    if spec.is_openai_batch:
+        spec, sink = with_result_lines(spec, sink)
     source, workload = open_input(spec, beam_options)
     engine = workload.tasks[0].engine
     if (

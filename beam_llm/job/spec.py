@@ -1,7 +1,7 @@
 """Every option of a job."""
 
 import os
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import PositiveFloat, model_validator
 
@@ -10,6 +10,9 @@ from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.options import InputOptions, Location, Names, Options, option
 from beam_llm.dataflow.options import GPU_OPTIONS, DataflowOptions
 from beam_llm.tasks.spec import GenerateSpec
+
+if TYPE_CHECKING:
+    from beam_llm.tasks.base import Task
 
 _LOCAL_RUNNERS = ("direct", "fnapi")
 LAUNCH_OPTIONS = ("runner", "wait", "template")
@@ -84,6 +87,8 @@ class JobSpec(DataflowOptions, JobOptions, GenerateSpec, InputOptions):
         else:
             self.refuse("escape_formulas", because="in a stream, which writes no CSV or TSV")
             self.refuse("retry_errors", because="in a stream, which only appends")
+        if self.is_openai_batch and self.retries_output:
+            raise ConfigurationError("retry_errors needs the batch file too. Give it as input_source.")
         if self.output_table == NO_OUTPUT:
             if self.is_stream or not self.is_local:
                 raise ConfigurationError("output_table: is required, except for a local batch job")
@@ -119,6 +124,17 @@ class JobSpec(DataflowOptions, JobOptions, GenerateSpec, InputOptions):
     @property
     def is_on_dataflow(self) -> bool:
         return self.runner.rpartition(".")[2].casefold().removesuffix("runner") == "dataflow"
+
+    @property
+    def is_openai_batch(self) -> bool:
+        return self.input_format == "openai_batch"
+
+    def tasks(self, *, typed: bool) -> "list[Task]":
+        if not self.is_openai_batch:
+            return super().tasks(typed=typed)
+        from beam_llm.tasks.openai_batch import BatchTask
+
+        return [BatchTask(self)]
 
     def machine(self) -> str:
         return self.gpu_type if self.is_on_dataflow else super().machine()

@@ -77,7 +77,8 @@ class GenerateSpec(
             self.refuse("tools", *several, because="without an output_formatter to read the result")
         if self.api == "completions":
             self.refuse("tools", because='with api="completions"')
-        if self.task == "generate" and self.max_model_len and self.max_new_tokens >= self.max_model_len:
+        has_limit = self.task == "generate" and not self.is_openai_batch
+        if has_limit and self.max_model_len and self.max_new_tokens >= self.max_model_len:
             raise ConfigurationError(
                 f"max_new_tokens ({self.max_new_tokens}) leaves no room for a prompt in max_model_len "
                 f"({self.max_model_len}). Lower the first or raise the second."
@@ -108,9 +109,10 @@ class GenerateSpec(
 
         return list(build_tasks(self, typed=typed))
 
-    def adapter_source(self) -> tuple[str | None, str | None]:
-        """The column that names a row's adapter and, if it holds objects, the field."""
-        return self.adapter_column, None
+    @property
+    def is_openai_batch(self) -> bool:
+        """Whether each row is a whole request, as only a job's input can be."""
+        return False
 
     def machine(self) -> str:
         """The kind of GPU that the engine will get. Empty for none."""

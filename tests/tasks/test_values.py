@@ -275,7 +275,7 @@ def test_sharegpt(sent, kind):
 def test_an_openai_batch_file_is_named_as_such(sent):
     row = {"custom_id": "r1", "method": "POST", "url": "/v1/chat/completions", "body": {"messages": [ASK]}}
 
-    with pytest.raises(ConfigurationError, match="is an OpenAI batch file, which is not read yet"):
+    with pytest.raises(ConfigurationError, match=r'OpenAI batch file.*input_format="openai_batch"'):
         sent([row])
 
 
