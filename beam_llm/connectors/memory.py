@@ -78,6 +78,10 @@ def _is_pandas(table: Any) -> bool:
 
 def _from_pandas(frame: Any) -> pa.Table | list[dict[str, Any]]:
     """The frame with its index as columns if that has names, and as dicts if Arrow cannot take it."""
+    if frame.columns.nlevels > 1:
+        raise ConfigurationError(
+            f'the columns of {_NAME} have several levels. Give each one name: frame.columns.map("_".join).'
+        )
     if names := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(names)
     frame = frame.rename(columns=str)
@@ -89,6 +93,8 @@ def _from_pandas(frame: Any) -> pa.Table | list[dict[str, Any]]:
 
 
 def _to_arrow(table: Any) -> pa.Table:
+    if type(table).__name__ == "Series":
+        raise ConfigurationError('the input is one column, not a table. Give series.to_frame("prompt").')
     for method in ("toArrow", "to_arrow"):
         if callable(convert := getattr(table, method, None)):
             table = convert()

@@ -66,6 +66,8 @@ def test_limit_takes_the_first_rows_and_an_empty_table_has_none():
     [
         (42, "not a table"),
         (pl.DataFrame(PLAIN).lazy(), "Collect a lazy one"),
+        (pd.Series(["a"]), "to_frame"),
+        (pd.DataFrame({("a", "b"): [1]}), "several levels"),
         (["a prompt"], "row 1 .* is not a dict"),
         ([{"a": dt.date(2024, 1, 2)}, {"a": "x"}], '"a" .* has no single type'),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), 'several columns called "a"'),
