@@ -15,6 +15,7 @@ from beam_llm.connectors.files.writers import _FORMULA
 from beam_llm.connectors.locations import Cloud, open_source
 from beam_llm.connectors.memory import MemorySource
 from beam_llm.connectors.pandas_types import to_pandas
+from beam_llm.connectors.sample import SampledSource
 from beam_llm.core import progress
 from beam_llm.core.arrow import dump_json, fit_arrow, json_as_string, to_values
 from beam_llm.core.block import Block
@@ -63,28 +64,21 @@ class Result:
     def _read(self, max_blocks: int | None) -> tuple[pa.Table, list[int] | None]:
         """The rows, and their positions in the input if that is in memory."""
         schema, batches = self._output()
-        # `sample` wraps the source.
-        memory = getattr(self.job.source, "source", self.job.source) if self.job else None
-        if not (self.job and isinstance(memory, MemorySource)):
+        source = self.job and self.job.source
+        whole = source.source if isinstance(source, SampledSource) else source
+        if not (self.job and isinstance(whole, MemorySource)):
             return pa.Table.from_batches(itertools.islice(batches, max_blocks), schema), None
-        job, context = self.job, self.job.commit
+        job, added = self.job, self._added()
         blocks = list(itertools.islice(job.source.blocks(job.limit), max_blocks))
-        positions = list(range(sum(map(len, blocks)))) if memory is job.source else memory.positions(blocks)
-        validator = SinkValidator(context.sink, context.write, job.workload)
-        ids = [
-            each for block in blocks for each in job.workload.identify(validator.validate_input(block)).ids
-        ]
-        kept = pa.schema(field for field in context.write.schema if field.name not in self._added())
+        positions = list(range(sum(map(len, blocks)))) if whole is source else whole.positions(blocks)
+        names = list(job.workload.pk_columns)
+        # Ids are hashed before values are fitted to Arrow, as in the job.
+        keys = [] if names else _keys(pa.table({"id": list(_row_ids(job, blocks))}))
+        kept = pa.schema(field for field in job.commit.write.schema if field.name not in added)
         own = pa.Table.from_batches((_to_batch(block, kept) for block in blocks), kept)
-        if names := list(job.workload.pk_columns):
+        if names:
             keys = _keys(own.select(names).cast(pa.schema(map(schema.field, names)), safe=False))
-        else:
-            seen: Counter[str | None] = Counter()
-            names, keys = [self._added()[1]], []
-            for row_id in ids:
-                keys.append(dump_json([f"{row_id}-{seen[row_id]}"]))
-                seen[row_id] += 1
-        answers = self._find(keys, names, schema, batches).select(self._added())
+        answers = self._find(keys, names or [f"{added[0]}_row_id"], schema, batches).select(added)
         return pa.table(own.columns + answers.columns, own.column_names + answers.column_names), positions
 
     def _find(
@@ -144,6 +138,16 @@ class Result:
         workload, names = self.job.workload, self.job.commit.write.schema.names
         fields = [field.name for task in workload.tasks for field in workload.fields(task)]
         return names[names.index(fields[0]) :]  # A merge's fingerprints follow them.
+
+
+def _row_ids(job: "BatchJob", blocks: Iterable[Block]) -> Iterator[str]:
+    """As the job made them. Identical rows are numbered in the input's order here."""
+    validator = SinkValidator(job.commit.sink, job.commit.write, job.workload)
+    seen: Counter[str | None] = Counter()
+    for block in blocks:
+        for row_id in job.workload.identify(validator.validate_input(block)).ids:
+            yield f"{row_id}-{seen[row_id]}"
+            seen[row_id] += 1
 
 
 def _to_batch(block: Block, schema: pa.Schema) -> pa.RecordBatch:

@@ -64,6 +64,17 @@ def test_keys_in_a_named_index_pair_rows_that_keep_few_columns(answer, server):
     assert result["triage_error"].iloc[1].startswith("duplicate_key")
 
 
+def test_a_sample_keeps_the_index_of_its_rows(answer):
+    frame = pd.DataFrame({"prompt": [f"row {n}" for n in range(3000)]}, index=range(0, 6000, 2))
+
+    result = answer(frame, sample=5).to_pandas()
+
+    assert len(result) == 5 and result.index[-1] > 100
+    assert result["model_output"].tolist() == [
+        answer_to(f"row {label // 2}") for label in sorted(result.index)
+    ]
+
+
 @pytest.mark.parametrize("output", ["out.csv", "out-*.jsonl.gz", "delta:out"])
 def test_after_an_append_a_frame_gets_its_own_rows_with_their_types(
     answer, server, tmp_path, monkeypatch, output
