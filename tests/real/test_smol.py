@@ -23,6 +23,7 @@ from tests.support.engines import wait_until
 from tests.support.hub import Hub
 from tests.support.images import square
 from tests.support.jobs import codes, command, flags, read_delta, read_jsonl, run_job, write_jsonl
+from tests.support.notebooks import run_notebook
 from tests.support.pipelines import collect
 from tests.support.streams import run_stream
 
@@ -296,6 +297,26 @@ def test_the_questions_example_computes_each_manual_once(smol, tmp_path):
     assert len((tmp_path / "out.txt").read_text().splitlines()) == 12
     assert "1.7" in (tmp_path / "out.txt").read_text()
     assert smol.computed_tokens() - before < 12 * 190 / 2
+
+
+def test_the_notebook_example_goes_through_a_preview_to_a_typed_frame(smol, tmp_path):
+    shown, redraws = run_notebook(
+        ROOT / "examples/notebook.ipynb",
+        tmp_path,
+        parameters=f"model['endpoint'] = {smol.url!r}",
+        then=["print(answers.reset_index().to_json())", "run"],
+    )
+
+    _, _, preview, job, dtypes, _, values, handle = shown
+    assert preview[-1]["text/html"].count("<tr") == 1 + 3
+    assert any("<progress" in html for html in redraws)
+    assert "6: 6 answered, 0 failed" in job[0]["text/html"]
+    assert dtypes[0]["text/plain"].split()[4:6] == ["quantity", "Int64"]
+    answers = {name: list(column.values()) for name, column in json.loads(values[0]["text/plain"]).items()}
+    assert answers["order"] == [1042, 1007, 1093, 1018, 1066, 1051]
+    assert sum(map(str.__contains__, answers["text"], answers["city"])) >= 4
+    assert all(1 <= quantity <= 99 for quantity in answers["quantity"])
+    assert "<td>Ship 4 lanterns to Oslo, please.</td>" in handle[0]["text/html"]
 
 
 def test_the_batch_flex_main_runs_on_the_local_runner(smol, gcs):
