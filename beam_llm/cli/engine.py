@@ -1,8 +1,9 @@
 """The `engine` commands."""
 
 import argparse
+import sys
 
-from beam_llm.cli.terminal import ProgressConsole
+from beam_llm.cli.terminal import ProgressConsole, printable
 from beam_llm.engine.warm import EngineFolder, running_engines
 
 _NONE = "No engine is running."
@@ -34,10 +35,8 @@ def say_what_stays() -> None:
     """An idle engine holds memory, and perhaps a GPU, so the user is told of it."""
     for engine in running_engines():
         if secs := engine.kept_secs:
-            ProgressConsole().print(
-                f"The engine of {_model(engine)} stays warm for {_duration(secs)}. "
-                "To stop it now: beam-llm engine stop"
-            )
+            text = f"The engine of {printable(_model(engine))} stays warm for {_duration(secs)}."
+            print(text, "To stop it now: beam-llm engine stop", file=sys.stderr)
 
 
 def _describe(engine: EngineFolder) -> str:

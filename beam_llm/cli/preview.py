@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import reprlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from beam_llm.cli.engine import say_what_stays
 from beam_llm.cli.flags import options_of
 from beam_llm.cli.terminal import showing_status, showing_warnings
+from beam_llm.core.request import Prompt
 from beam_llm.core.response import TOKEN_COUNTS
 from beam_llm.job.spec import EstimateOptions, JobSpec
 from beam_llm.planning.result import labelled, quoted
@@ -16,6 +16,8 @@ from beam_llm.planning.result import labelled, quoted
 if TYPE_CHECKING:
     from beam_llm.job.preview import Exchange, Preview, TriedRow
 
+_ROLES = {"system": "System", "user": "Prompt"}
+_NUMBERS_SHOWN = 8
 _CUT_OFF = ", cut off at max_new_tokens"
 
 
@@ -70,7 +72,9 @@ def _print_row(row: "TriedRow") -> None:
 
 
 def _sections(exchange: "Exchange") -> Iterator[tuple[str, str]]:
-    yield from _prompt_sections(exchange.prompt)
+    for name, cell in exchange.inputs.items():
+        yield "Input", quoted(f"{name}: {_as_text(cell)}")
+    yield from _prompt_sections(exchange.prompt or [])
     answer = next(iter(exchange.columns))
     own = {name.removeprefix(answer).lstrip("_"): value for name, value in exchange.columns.items()}
     value, error, raw = own.pop(""), own.pop("error"), own.pop("raw", None)
@@ -92,19 +96,11 @@ def _sections(exchange: "Exchange") -> Iterator[tuple[str, str]]:
         )
 
 
-def _prompt_sections(prompt: Any) -> Iterator[tuple[str, str]]:
-    if isinstance(prompt, Mapping):
-        yield "Input", quoted("\n".join(f"{name}: {_as_text(value)}" for name, value in prompt.items()))
-    elif isinstance(prompt, list) and all(isinstance(message, Mapping) for message in prompt):
-        for message in prompt:
-            label = {"system": "System", "user": "Prompt"}.get(str(message.get("role")), "Turn")
-            content = message.get("content")
-            yield (
-                label,
-                quoted("\n".join(map(_part_text, content if isinstance(content, list) else [content]))),
-            )
-    else:
-        yield "Prompt", quoted(_as_text(prompt))
+def _prompt_sections(prompt: Prompt) -> Iterator[tuple[str, str]]:
+    for message in [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt:
+        role, content = str(message.get("role")), message.get("content")
+        text = "\n".join(map(_part_text, content if isinstance(content, list) else [content]))
+        yield (_ROLES[role], quoted(text)) if role in _ROLES else ("Message", quoted(f"{role}: {text}"))
 
 
 def _part_text(part: Any) -> str:
@@ -112,9 +108,13 @@ def _part_text(part: Any) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """Of a long list of numbers, such as a vector, only the start."""
     if isinstance(value, str):
         return value
-    if isinstance(value, bytes) or (isinstance(value, list) and {*map(type, value)} == {float}):
-        return f"{reprlib.repr(value)} ({len(value):,} long)"
-    return json.dumps(value, ensure_ascii=False, default=str)
+    if isinstance(value, list) and len(value) > _NUMBERS_SHOWN and {*map(type, value)} == {float}:
+        start = ", ".join(f"{number:.4g}" for number in value[:_NUMBERS_SHOWN])
+        return f"[{start}, ...] ({len(value):,} numbers)"
+    return json.dumps(value, ensure_ascii=False, default=_other_text)
+
+
+def _other_text(value: Any) -> str:
+    return f"{len(value):,} bytes" if isinstance(value, bytes) else str(value)

@@ -38,10 +38,12 @@ def estimate_job(
     load = Load(workload, survey, source.blocks(spec.limit), read["bytes"] / read["rows"])
     engine = engine_for(workload.tasks[0].engine).servers.description
     estimate = make_estimate(plan, rows, load, engine, hourly_cost)
-    if spec.is_local or spec.endpoint:
-        return estimate
-    note = f"The workers of {spec.runner} were not measured. For their figure, try the job on such a machine."
-    return dataclasses.replace(estimate, notes=(*estimate.notes, note))
+    return dataclasses.replace(estimate, notes=(*estimate.notes, *_caveats(spec)))
+
+
+def _caveats(spec: JobSpec) -> Iterator[str]:
+    if not (spec.is_local or spec.endpoint):
+        yield f"The workers of {spec.runner} were not measured. For their figure, try on such a machine."
 
 
 def _count_rows(source: Source, limit: int | None, read: int, rest: Iterator[Block]) -> int:

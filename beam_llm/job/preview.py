@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from beam_llm.connectors.sample import SampledSource
 from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError, RowError, did_you_mean
+from beam_llm.core.options import InputOptions
+from beam_llm.core.request import Prompt
 from beam_llm.engine.client import engine_for
 from beam_llm.inference.field_orders import field_orders
 from beam_llm.inference.sender import Chunk
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
 _SAMPLE = 5
 _KEEP_ENGINE_SECS = 600
+_NOT_IN_PROMPT = ("image_columns", "adapter_column")
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,8 +59,9 @@ class Preview:
 class Exchange(NamedTuple):
     """What one task asked about one row, and what came of it."""
 
-    prompt: Any
-    """Text or messages. For a row or a task that has neither, the columns that the task reads."""
+    inputs: dict[str, Any]
+    """The columns that the task reads and `prompt` does not show."""
+    prompt: Prompt | None
     columns: dict[str, Any]
     """The task's output columns. The answer is the first."""
 
@@ -78,14 +82,15 @@ def try_job(options: dict[str, Any], pipeline_options: Any, on_row: Callable[[Tr
     for name in given.keys() - JobSpec.model_fields.keys():
         if hint := did_you_mean(name, EstimateOptions.model_fields):
             raise ConfigurationError(f'unknown option "{name}".{hint}')
-    defaults = {"sample": _SAMPLE, **({} if "endpoint" in given else {"keep_engine_secs": _KEEP_ENGINE_SECS})}
-    spec, beam_options = parse_dry_run(defaults | given, pipeline_options, "try")
     # The order of fields and the estimate are those of the job without `sample`.
-    whole = spec.model_copy(update={"sample": None})
-    source, workload = open_input(whole, beam_options)
-    root = find_checkpoint(whole, beam_options, source) if own.estimate or field_orders(workload) else None
-    workload = with_field_orders(whole, source, workload, root)
-    if not (blocks := list(filter(None, SampledSource(source, spec).blocks(spec.limit)))):
+    sampling = InputOptions.parse(sample=given.pop("sample", _SAMPLE), input_query=given.get("input_query"))
+    if "endpoint" not in given:
+        given.setdefault("keep_engine_secs", _KEEP_ENGINE_SECS)
+    spec, beam_options = parse_dry_run(given, pipeline_options, "try")
+    source, workload = open_input(spec, beam_options)
+    root = find_checkpoint(spec, beam_options, source) if own.estimate or field_orders(workload) else None
+    workload = with_field_orders(spec, source, workload, root)
+    if not (blocks := list(filter(None, SampledSource(source, sampling).blocks(spec.limit)))):
         raise ConfigurationError(f"{source.name} has no rows to try.")
 
     release = engine_for(workload.tasks[0].engine).acquire()
@@ -97,7 +102,7 @@ def try_job(options: dict[str, Any], pipeline_options: Any, on_row: Callable[[Tr
         if own.estimate:
             from beam_llm.job.estimate import estimate_job  # It loads the tokenizer's library.
 
-            estimate = estimate_job(whole, source, workload, root, own.hourly_cost)
+            estimate = estimate_job(spec, source, workload, root, own.hourly_cost)
     finally:
         release()
     failed = sum(row.has_failed for row in rows.values())
@@ -114,15 +119,20 @@ def _answer(workload: Workload, rows: Block) -> Iterator[TriedRow]:
         for answered in answers:
             index, [values] = rows.places.index(answered.rows.places[0]), answered.rows.values()
             exchanges = [
-                Exchange(
-                    _prompt(task, requests[index], inputs[index]),
-                    {field.name: values[field.name] for field in workload.fields(task)},
+                _exchange(
+                    task,
+                    requests[index],
+                    inputs[index],
+                    {f.name: values[f.name] for f in workload.fields(task)},
                 )
                 for task, requests in zip(workload.tasks, encoded.requests, strict=True)
             ]
             yield TriedRow(index + 1, len(rows), exchanges, values, any(answered.rows.errors))
 
 
-def _prompt(task: Task, request: EncodedRequest | RowError, row: dict[str, Any]) -> Any:
+def _exchange(
+    task: Task, request: EncodedRequest | RowError, row: dict[str, Any], columns: dict[str, Any]
+) -> Exchange:
     prompt = None if isinstance(request, RowError) else task.prompt(request)
-    return {name: row.get(name) for name in task.input_columns()} if prompt is None else prompt
+    unseen = [name for name, option in task.input_columns().items() if not prompt or option in _NOT_IN_PROMPT]
+    return Exchange({name: row.get(name) for name in unseen}, prompt, columns)

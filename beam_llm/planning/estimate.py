@@ -147,7 +147,7 @@ def make_estimate(plan: Plan, rows: int, load: Load, engine: str, hourly_cost: f
     sent, took = sum(each.rows for each in job.rounds), sum(each.seconds for each in job.rounds)
     notes = [f"Measured on {sent:,} rows in {took:.0f} s."]
     if high > _WIDEST * low:
-        notes.append("The range is wide, since those rows varied much or did not keep the engine busy.")
+        notes.append("The range is wide: those rows varied much, were cached, or left the engine idle.")
     if rows > plan.rows:
         notes.append(f"Scaled up from the first {plan.rows:,} rows.")
     if plan.reused_rows:

@@ -45,6 +45,8 @@ def make_plan(
             "The prompts' system prompts differ, so they share nothing after them. "
             "Give one system_prompt beside prompts, and put what differs at the end of each template."
         )
+    if any(prompter.images for prompter in prompters):
+        notes.append("An image counts only as its name, since its tokens depend on the model's processor.")
     if "tokenizer" in user_flags(engine.options):
         notes.append("Tokens are counted with the model's own tokenizer, not that of vllm_server_kwargs.")
     return _assess(survey, meter, workload, notes), survey

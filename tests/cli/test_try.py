@@ -1,5 +1,9 @@
 """`beam-llm try` and `preview`."""
 
+import re
+import subprocess
+import sys
+
 import pytest
 
 import beam_llm
@@ -7,7 +11,8 @@ from beam_llm import ConfigurationError
 from beam_llm.cli.main import main
 from beam_llm.planning import survey
 from tests.planning.support import word_model
-from tests.support.jobs import flags, read_jsonl, run_job, start_command, write_jsonl
+from tests.support.images import square
+from tests.support.jobs import flags, read_jsonl, run_job, write_jsonl
 from tests.support.stand_in import MODEL, answer_to
 
 pytestmark = pytest.mark.usefixtures("own_engines")
@@ -63,13 +68,36 @@ def test_it_shows_prompts_answers_and_errors_as_text(server, capsys):
     assert "&lt;script&gt;" in tried._repr_html_() and "<script>" not in tried._repr_html_()
 
 
-def test_the_command_shows_an_answer_while_another_is_awaited(server, tmp_path):
+def test_it_shows_the_other_tasks(server, capsys):
+    def shown(rows, **options):
+        assert beam_llm.preview(rows, MODEL, endpoint=server.url, **options).error_rows == 0
+        return capsys.readouterr().out
+
+    pair = {"query_column": "query", "document_column": "document"}
+    assert re.search(r"Prompt +\| a\nAnswer +\| \[.+\]", shown([{"prompt": "a"}], task="embed"))
+    assert re.search(
+        r"\| a\n +\| b\nAnswer +\| -?\d", shown([{"query": "a", "document": "b"}], task="score", **pair)
+    )
+    assert '| probabilities: [{"choice": ' in shown([{"prompt": "a"}], task="classify")
+    image = square("red")
+    text = shown([{"prompt": "Which colour?", "photo": image}], image_columns="photo")
+    assert f'Input     | photo: "{len(image)} bytes"' in text and "| [image_url]" in text
+
+
+def test_the_command_shows_an_answer_while_another_is_awaited_and_loads_no_beam(server, tmp_path):
     source = write_jsonl(tmp_path / "in.jsonl", ["!SLOW", "quick"])
-    with start_command("try", input=source, model=MODEL, endpoint=server.url) as process:
+    words = flags(input=source, model=MODEL, endpoint=server.url, output=tmp_path / "out.jsonl")
+    command = [sys.executable, "-X", "importtime", "-m", "beam_llm", "try", *words]
+    with (
+        (tmp_path / "imports").open("w") as imports,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=imports, text=True) as process,
+    ):
         answer = next((line for line in process.stdout if line.startswith("Answer")), None)
         process.kill()
 
     assert answer == f"Answer    | {answer_to('quick')}\n"
+    loaded = {line.rpartition("|")[2].strip() for line in (tmp_path / "imports").read_text().splitlines()}
+    assert loaded & {"pyarrow", "apache_beam", "google.cloud.bigquery", "deltalake"} == {"pyarrow"}
 
 
 def test_try_leaves_its_engine_for_the_next_try_and_a_job(managed, tmp_path, capsys):
