@@ -10,6 +10,7 @@ from beam_llm.cli.flags import options_of
 from beam_llm.cli.terminal import showing_status, showing_warnings
 from beam_llm.core.request import Prompt
 from beam_llm.core.response import TOKEN_COUNTS
+from beam_llm.job.execute import fewer_collections
 from beam_llm.job.spec import EstimateOptions, JobSpec
 from beam_llm.planning.result import labelled, quoted
 
@@ -42,11 +43,11 @@ def preview(
         ConfigurationError: Something is wrong with an option, the input or the model.
         EngineError: The engine failed.
     """
-    from beam_llm.job.preview import try_job  # The other commands start without it.
-
     named = {"input_source": input_source, "model_name": model_name, "output_table": output_table}
     try:
-        with showing_warnings(), showing_status():
+        with showing_warnings(), showing_status(), fewer_collections():
+            from beam_llm.job.preview import try_job  # The other commands start without it.
+
             result = try_job({**named, **options}, pipeline_options, _print_row)
         total, failed = len(result.rows), result.error_rows
         print(labelled([("Tried", f"{total:,}: {total - failed:,} answered, {failed:,} failed")]), flush=True)

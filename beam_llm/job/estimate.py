@@ -44,6 +44,8 @@ def estimate_job(
 def _caveats(spec: JobSpec) -> Iterator[str]:
     if not (spec.is_local or spec.endpoint):
         yield f"The workers of {spec.runner} were not measured. For their figure, try on such a machine."
+    if spec.merges:
+        yield "It counts every row of the input. A merge or a retry sends only those that the output needs."
 
 
 def _count_rows(source: Source, limit: int | None, read: int, rest: Iterator[Block]) -> int:

@@ -29,6 +29,8 @@ _WORK_TO_LATENCY = 3.5
 _WEIGHTS = (1, 16)
 # By how much the same work varies in time, as a natural logarithm.
 _NOISE = 0.17
+# A job also reads, checkpoints and writes its rows, which a round does not.
+_JOB_OVERHEAD = 1.08
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class Projection:
             margin = math.exp(math.hypot(_NOISE, weight * error / work))
             for seconds in (latency + (last.seconds - latency) * times, last.seconds * times):
                 ends += [seconds / margin, seconds * margin]
-        return min(ends), max(ends)
+        return _JOB_OVERHEAD * min(ends), _JOB_OVERHEAD * max(ends)
 
     def latency(self, weight: float) -> float:
         """The part of the last round's time that a round of fewer such rows would take too."""
