@@ -28,8 +28,8 @@ _WORK_TO_LATENCY = 3.5
 # A generated token takes as long as between this many prompt tokens, by hardware.
 _WEIGHTS = (1, 16)
 # By how much the same work varies in time, as a natural logarithm.
-_NOISE = 0.17
-# A job also reads, checkpoints and writes its rows, which a round does not.
+_NOISE = 0.14
+# A job also reads, checkpoints and writes its rows, which may take cores from the engine.
 _JOB_OVERHEAD = 1.08
 
 
@@ -103,7 +103,7 @@ class Projection:
             margin = math.exp(math.hypot(_NOISE, weight * error / work))
             for seconds in (latency + (last.seconds - latency) * times, last.seconds * times):
                 ends += [seconds / margin, seconds * margin]
-        return _JOB_OVERHEAD * min(ends), _JOB_OVERHEAD * max(ends)
+        return min(ends), _JOB_OVERHEAD * max(ends)
 
     def latency(self, weight: float) -> float:
         """The part of the last round's time that a round of fewer such rows would take too."""
