@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from beam_llm.cli.engine import say_what_stays
@@ -98,7 +98,8 @@ def _sections(exchange: "Exchange") -> Iterator[tuple[str, str]]:
 
 
 def _prompt_sections(prompt: Prompt) -> Iterator[tuple[str, str]]:
-    for message in [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt:
+    messages: Sequence[Any] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    for message in messages:
         role, content = str(message.get("role")), message.get("content")
         text = "\n".join(map(_part_text, content if isinstance(content, list) else [content]))
         yield (_ROLES[role], quoted(text)) if role in _ROLES else ("Message", quoted(f"{role}: {text}"))

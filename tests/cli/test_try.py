@@ -68,7 +68,7 @@ def test_it_shows_prompts_answers_and_errors_as_text(server, capsys):
     assert "&lt;script&gt;" in tried._repr_html_() and "<script>" not in tried._repr_html_()
 
 
-def test_it_shows_the_other_tasks(server, capsys):
+def test_it_shows_the_other_tasks(server, tmp_path, capsys):
     def shown(rows, **options):
         assert beam_llm.preview(rows, MODEL, endpoint=server.url, **options).error_rows == 0
         return capsys.readouterr().out
@@ -79,6 +79,10 @@ def test_it_shows_the_other_tasks(server, capsys):
         r"\| a\n +\| b\nAnswer +\| -?\d", shown([{"query": "a", "document": "b"}], task="score", **pair)
     )
     assert '| probabilities: [{"choice": ' in shown([{"prompt": "a"}], task="classify")
+    body = {"model": MODEL, "messages": [{"role": "user", "content": "a"}]}
+    line = {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": body}
+    text = shown(write_jsonl(tmp_path / "batch.jsonl", [line]), input_format="openai_batch")
+    assert f"Prompt    | a\nAnswer    | {answer_to('a')}" in text
     image = square("red")
     text = shown([{"prompt": "Which colour?", "photo": image}], image_columns="photo")
     assert f'Input     | photo: "{len(image)} bytes"' in text and "| [image_url]" in text
