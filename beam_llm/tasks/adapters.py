@@ -56,7 +56,7 @@ class AdapterPicker:
         if self.column:
             picked = list(map(self._pick, rows.column(self.column)))
         else:
-            picked = list(self.adapters.values()) * len(rows)
+            picked = [next(iter(self.adapters.values())) for _ in range(len(rows))]
         return [list(map(self._address, requests, picked)) for requests in by_task]
 
     def _pick(self, value: Any) -> Adapter | RowError | None:
