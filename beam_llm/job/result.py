@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from beam_llm.connectors.files.formats import format_of
 from beam_llm.connectors.files.sink import FileSink
-from beam_llm.connectors.files.writers import _FORMULA
+from beam_llm.connectors.files.writers import FORMULA
 from beam_llm.connectors.locations import Cloud, open_source
 from beam_llm.connectors.memory import MemorySource
 from beam_llm.connectors.pandas_types import to_pandas
@@ -127,7 +127,7 @@ class Result:
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         for name, column in columns.items():
             if column.type == pa.string() and self.config["escape_formulas"]:
-                column = pc.replace_substring_regex(column, f"^'({_FORMULA.pattern})", r"\1")
+                column = pc.replace_substring_regex(column, f"^'({FORMULA.pattern})", r"\1")
             if column.type == pa.string() and name in self._added():
                 column = pc.if_else(pc.equal(column, ""), None, column)
             columns[name] = column

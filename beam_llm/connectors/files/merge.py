@@ -17,7 +17,7 @@ from beam_llm.connectors.files.decoding import inspect_text
 from beam_llm.connectors.files.json_syntax import JsonLines, JsonValues
 from beam_llm.connectors.files.layout import Layout
 from beam_llm.connectors.files.parquet import inspect, read_batches
-from beam_llm.connectors.files.writers import CsvWriter, JsonArrayWriter, ParquetWriter, Writer, _cell
+from beam_llm.connectors.files.writers import CsvWriter, JsonArrayWriter, ParquetWriter, Writer, csv_cell
 from beam_llm.connectors.merge import ArrowMerger, Merge, Merger, as_block, conform
 from beam_llm.core import storage
 from beam_llm.core.arrow import dump_json, json_ready
@@ -163,10 +163,10 @@ class _ExactCsv(Csv):
         self._pattern = re.compile(rf'(?:"((?:[^"]++|"")*+)"|((?!")[^{mark}]*+)){mark}')
 
     def as_stored(self, value: Any) -> str | None:
-        return self.values(_cell(value, self._escapes))[0]
+        return self.values(csv_cell(value, self._escapes))[0]
 
     def line(self, values: Iterable[str | None]) -> bytes:
-        return self.delimiter.join(_cell(value, False) for value in values).encode()
+        return self.delimiter.join(csv_cell(value, False) for value in values).encode()
 
     def values(self, text: str) -> list[str | None]:
         text = _without_line_end(text)

@@ -21,7 +21,7 @@ from beam_llm.core.block import Block
 from beam_llm.core.errors import ConfigurationError
 from beam_llm.core.storage import File
 
-_FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
+FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d*)*|\.\d+)([eE][+-]?\d+)?%?\s*")
 # A spreadsheet may split at another delimiter than ours, which would set a formula free.
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^ | $')
@@ -174,7 +174,7 @@ class CsvWriter(_TextWriter):
 
     @classmethod
     def _line(cls, values: Sequence[Any]) -> bytes:
-        return cls.delimiter.join(map(_cell, values, itertools.repeat(cls.escapes_formulas))).encode()
+        return cls.delimiter.join(map(csv_cell, values, itertools.repeat(cls.escapes_formulas))).encode()
 
 
 class TsvWriter(CsvWriter):
@@ -277,12 +277,12 @@ def _head(file: File) -> bytes:
     return head.removeprefix(codecs.BOM_UTF8)
 
 
-def _cell(value: Any, escape: bool) -> str:
+def csv_cell(value: Any, escape: bool) -> str:
     if value is None:
         return ""
     text = json_ready(value)
     if not isinstance(text, str):
         text = dump_json(text).decode()
-    elif escape and not isinstance(value, float) and _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+    elif escape and not isinstance(value, float) and FORMULA.match(text) and not _NUMBER.fullmatch(text):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if not text or _NEEDS_QUOTES.search(text) else text
