@@ -10,7 +10,7 @@ from benchmarks.servers import engine_settings, serve
 from benchmarks.workloads import Words
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_ROWS = 2_500
+_ROWS = 1_500
 
 
 def speed(folder, repeats, formats):

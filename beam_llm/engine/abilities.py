@@ -1,11 +1,12 @@
-"""Which tasks a model can do, as far as its files tell. What they leave open, a trial request finds."""
+"""What a model can do, as far as its files tell. What they leave open, a trial request finds."""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from beam_llm.core.errors import ConfigurationError
-from beam_llm.models import ResolvedModel
+from beam_llm.core.options import ModelOptions
+from beam_llm.models import ResolvedModel, read_model_file
 
 _GENERATIVE = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "ChatModel")
 # With one of these flags, the user has decided what vLLM makes of the model.
@@ -34,6 +35,24 @@ def check_task(model: ResolvedModel, flags: Mapping[str, Any], task: str) -> Non
         raise ConfigurationError(
             f'{model.name} is {kind}, and cannot do task="{task}". Set {choices}, or change model_name.'
         )
+
+
+def pooling_length(model: ResolvedModel, options: ModelOptions, positions: int | None) -> int | None:
+    """vLLM's default `max_model_len` for a pooling model: often less than its config's `positions`."""
+
+    def setting(file: str, name: str) -> int | None:
+        try:
+            return int(json.loads(read_model_file(model, file, options) or "{}")[name])
+        except (KeyError, TypeError, ValueError):
+            return None
+
+    if trained := setting("sentence_bert_config.json", "max_seq_length"):
+        return trained
+    if model.config.get("position_embedding_type") == "absolute":
+        return min(
+            filter(None, (positions, setting("tokenizer_config.json", "model_max_length"))), default=None
+        )
+    return positions
 
 
 def _kind(model: ResolvedModel, config: Mapping[str, Any]) -> tuple[str, tuple[str, ...]]:

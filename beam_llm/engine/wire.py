@@ -73,7 +73,7 @@ class Reply:
     refused: bool = False
     """Whether the same server would fail the same request again."""
     text: bytes | None = None
-    """The body as the server sent it, if that was strict JSON."""
+    """The body as strict JSON, if that is at hand."""
 
 
 class RetryableError(Exception):

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 
 from beam_llm.core.block import Block
@@ -84,9 +85,10 @@ def read_vector(reply: Reply) -> np.ndarray:
 def checked_reply(body: dict[str, Any]) -> Reply:
     """One NaN in an index spoils every search, so such a vector fails its row."""
     try:
-        vector = read_vector(reply := Reply(body))
+        vector = read_vector(Reply(body))
     except ValueError:
         return Reply(body, RowError("invalid_output", "the vector is not float32 numbers in base64."))
     if not np.isfinite(vector).all():
         return Reply(body, RowError("invalid_output", 'the vector has NaN or infinity. Try dtype="float32".'))
-    return reply
+    # A copy, since orjson's result keeps a buffer many times its length.
+    return Reply(body, text=bytes(memoryview(orjson.dumps(body))))

@@ -43,11 +43,12 @@ class PoolingTask(Task):
             engine = dataclasses.replace(engine, machine=spec.machine())
         self.engine, self.route, self.name = engine, ROUTES[spec.task], spec.output_column
         self.prompter = self._prompter(spec, checked_fields(spec.task, spec.extra_body or {}))
+        self.truncator = self.prompter.truncator
         self._is_checked = False
 
     @property
     def identity(self) -> str:
-        return f"{self.route.path} {self.prompter!r} {self.prompter.field_columns}"
+        return f"{self.route.path} {self.prompter!r} {self.prompter.field_columns} {self.truncator!r}"
 
     def input_columns(self) -> dict[str, str]:
         return self.prompter.columns()
@@ -59,9 +60,12 @@ class PoolingTask(Task):
         requests: list[EncodedRequest | RowError] = []
         for row in rows.values(self.prompter.columns_read):
             try:
-                texts = self._texts(row)
+                texts = self._texts(kept := self.prompter.fit(row))
                 start = encode(dict(zip(self.route.texts, texts, strict=True)))[:-1]
-                requests.append(EncodedRequest(digest(shared + start), start + body_end, length_key(texts)))
+                fingerprint, key = digest(shared + start), length_key(texts)
+                requests.append(
+                    EncodedRequest(fingerprint, start + body_end, key, is_truncated=kept is not row)
+                )
             except RowError as error:
                 requests.append(error.with_traceback(None))
         return requests
@@ -76,10 +80,12 @@ class PoolingTask(Task):
     def check_engine(self, engine: Engine) -> None:
         if not self._is_checked:
             self._try(engine)
+            self.prompter.check_engine(engine)
             self._is_checked = True
 
     def _prompter(self, spec: GenerateSpec, fields: dict[str, Any]) -> Prompter:
-        return dataclasses.replace(Prompter.of(spec, None, None), api="completions", fields=fields)
+        prompter = dataclasses.replace(Prompter.of(spec, None, None), api="completions", fields=fields)
+        return prompter.with_truncator(spec, self.engine)
 
     def _texts(self, row: Mapping[str, Any]) -> Sequence[str]:
         """One for each of the route's `texts`. Raises `RowError`."""

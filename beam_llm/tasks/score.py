@@ -13,6 +13,7 @@ from beam_llm.engine.wire import Reply
 from beam_llm.tasks.pooling import PoolingTask, result, send_trial
 from beam_llm.tasks.prompts import Prompter
 from beam_llm.tasks.spec import GenerateSpec
+from beam_llm.tasks.truncate import Truncator
 from beam_llm.tasks.values import is_null
 
 
@@ -25,9 +26,12 @@ class PairPrompter(Prompter):
     def columns(self) -> dict[str, str]:
         return {self.query_column: "query_column", self.prompt_column: "document_column"}
 
-    def pair(self, values: Mapping[str, Any]) -> list[str]:
+    def pair(self, values: Mapping[str, Any]) -> tuple[str, str]:
         """Raises `RowError`."""
-        return [_text(values, name) for name in (self.query_column, self.prompt_column)]
+        return _text(values, self.query_column), _text(values, self.prompt_column)
+
+    def fit(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self.truncator.fit(values, self.pair) if self.truncator else values
 
     def prompt(self, values: Mapping[str, Any]) -> str:
         return "\n".join(self.pair(values))
@@ -43,6 +47,8 @@ class ScoreTask(PoolingTask):
         return [[None if reply.error else float(result(reply)["score"]) for reply in replies]]
 
     def _prompter(self, spec: GenerateSpec, fields: dict[str, Any]) -> PairPrompter:
+        column = spec.truncate_column or ""
+        is_read = column in (spec.query_column, spec.document_column)
         return PairPrompter(
             "completions",
             fields,
@@ -51,6 +57,7 @@ class ScoreTask(PoolingTask):
             None,
             None,
             None,
+            truncator=Truncator.of(column, self.engine) if is_read else None,
             query_column=spec.query_column,
         )
 

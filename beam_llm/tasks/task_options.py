@@ -8,7 +8,7 @@ from beam_llm.core.options import Options, OutputOptions, PromptOptions, Samplin
 
 _TEXT = ("prompt_column", "prompt_template", "prompt_template_file", "field_columns")
 _OWN = {"embed": (*_TEXT, "dimensions"), "score": ("query_column", "document_column"), "classify": _TEXT}
-_OF_EVERY_TASK = ("extra_body", "output_column", "pk_column", "keep_columns")
+_OF_EVERY_TASK = ("truncate_column", "extra_body", "output_column", "pk_column", "keep_columns")
 
 
 class TaskOptions(Options):

@@ -14,6 +14,7 @@ from aiohttp import web
 import beam_llm
 from beam_llm import ConfigurationError, JobError
 from tests.models.folders import write_model
+from tests.planning.support import word_model, words
 from tests.support.jobs import codes, read_delta, read_jsonl, run_job
 from tests.support.pipelines import collect
 from tests.support.stand_in import MODEL, score_of, texts_of, vector_of
@@ -86,15 +87,23 @@ def test_several_embeddings_of_a_row_from_a_server_that_sends_numbers(server, tm
 
 def test_a_querys_documents_are_scored_together(server, tmp_path):
     pairs = [{"q": query, "document": "d" * length} for length in range(1, 6) for query in ("one", "another")]
-    table = [*pairs, {"q": None, "document": "null"}, {"q": "one", "document": ""}]
+    long = {"q": "one", "document": words(900, 0)}
+    table = [*pairs, long, {"q": None, "document": "null"}, {"q": "one", "document": ""}]
+    server.root, server.max_model_len = str(word_model(tmp_path / "model")), 200
+    server._refusal = lambda body, request: None  # It counts tokens in another way than this model.
+    options = {"query_column": "q", "truncate_column": "document", "endpoint": server.url}
 
-    run_job(table, tmp_path / "out.jsonl", task="score", query_column="q", endpoint=server.url)
+    run_job(table, tmp_path / "out.jsonl", task="score", **options)
 
     rows = read_jsonl(tmp_path / "out.jsonl")
+    sent = max(server.prompts, key=len)
+    assert len(sent.split()) == 198 and f"one\n{long['document']}".startswith(sent)
+    assert [row["document"] for row in rows if row["model_output_truncated"]] == [long["document"]]
     assert {
         (row["q"], row["document"]): row["model_output_error"] or row["model_output"] for row in rows
     } == {
         **{(each["q"], each["document"]): score_of(f"{each['q']}\n{each['document']}") for each in pairs},
+        ("one", long["document"]): score_of(sent),
         (None, "null"): 'invalid_input: "q" is null.',
         ("one", ""): 'invalid_input: "document" is empty.',
     }
@@ -103,7 +112,9 @@ def test_a_querys_documents_are_scored_together(server, tmp_path):
 
 def test_a_managed_classifier_gives_each_label_its_probability(managed, tmp_path):
     write_model(tmp_path / "classifier", classifier("short", "long"))
-    options = managed.options(model_name=str(tmp_path / "classifier"), max_model_len=512)
+    options = managed.options(
+        model_name=str(tmp_path / "classifier"), max_model_len=512, env_vars={"CUDA_VISIBLE_DEVICES": ""}
+    )
 
     run_job([{"prompt": "a"}, {"prompt": "a" * 40}], f"delta:{tmp_path}/out", task="classify", **options)
 
@@ -115,6 +126,7 @@ def test_a_managed_classifier_gives_each_label_its_probability(managed, tmp_path
     ]
     arguments = " ".join(managed.starts[0]["arguments"])
     assert "--runner pooling" in arguments and "enable-prefix-caching" not in arguments
+    assert "--dtype float32" in arguments
 
 
 def test_logits_become_probabilities_in_a_stream_too(server, tmp_path):

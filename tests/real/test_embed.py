@@ -25,6 +25,7 @@ def test_vectors_match_the_server_and_land_in_every_kind_of_table(vllm, bigquery
         report = run_job(table, tmp_path / "out.parquet", **job)
         run_job(table, f"delta:{tmp_path}/out", **job)
         run_job(table, bigquery.location("out"), **job, pipeline_options={"temp_location": f"{gcs}/temp"})
+        run_job(table, tmp_path / "cut.parquet", **job, truncate_column="prompt")
         replies = [json.loads(server._ask("/v1/embeddings", {"model": EMBEDDER, "input": t})) for t in TEXTS]
 
     direct = np.array([reply["data"][0]["embedding"] for reply in replies])
@@ -37,6 +38,10 @@ def test_vectors_match_the_server_and_land_in_every_kind_of_table(vllm, bigquery
         assert ours.shape == (len(TEXTS), 384) and cosines.min() >= 0.9999
     # What Sentence Transformers gives. The server alone could be wrong, if it lacked the pooling folder.
     assert ours[1:3] @ ours[0] == pytest.approx([0.666, 0.105], abs=0.01)
+    cut = pq.read_table(tmp_path / "cut.parquet").to_pylist()
+    assert [(r["prompt"], len(r["model_output"])) for r in cut if r["model_output_truncated"]] == [
+        (TOO_LONG, 384)
+    ]
     assert report["prompt_tokens"] == sum(reply["usage"]["prompt_tokens"] for reply in replies)
 
     assert pa.schema(DeltaTable(tmp_path / "out").schema()).field("model_output").type == pa.list_(
