@@ -111,6 +111,9 @@ def serve_command(
     if chosen.get("runner") == "pooling":
         # vLLM turns the cache on for the models that suit it. Forced on others, it gives wrong vectors.
         del flags["enable-prefix-caching"]
+        # vLLM would run any other pooling model in float16, which few CPUs have instructions for.
+        if not (gpus or options.dtype or "bfloat16" in (config.get("dtype"), config.get("torch_dtype"))):
+            flags["dtype"] = "float32"
     notes: tuple[str, ...] = ()
     if options.quantization not in (None, "auto", "none"):
         flags["quantization"] = options.quantization

@@ -17,6 +17,8 @@ FLUSH_SECS = 5.0
 PATIENCE_SECS = 60.0
 """How long writes may keep failing before the job does."""
 FILES_A_MERGE = 32
+_FLUSH_BYTES = 4 << 20
+"""This much is written without waiting. A few seconds of vectors could otherwise fill the memory."""
 
 _writers: dict[Checkpoint, "CheckpointWriter"] = {}
 _writers_lock = threading.Lock()
@@ -41,17 +43,22 @@ class CheckpointWriter:
         self._arrived: deque[tuple[int, Task, RequestId, Reply]] = deque()
         self._queued: dict[object, dict[int, list[CheckpointEntry]]] = defaultdict(lambda: defaultdict(list))
         """By the type of their values, then by range."""
-        self._files = 0
+        self._files = self._arrived_bytes = 0
+        self._is_due = threading.Event()
         self._lock, self._merging = threading.Lock(), threading.Lock()
 
     def start(self, engine: Engine) -> None:
         self._failure: JobError | None = None
-        self._stopped = threading.Event()
-        threading.Thread(target=self._keep_flushing, args=(engine, self._stopped), daemon=True).start()
+        self._stopped, self._is_due = events = threading.Event(), threading.Event()
+        threading.Thread(target=self._keep_flushing, args=(engine, *events), daemon=True).start()
 
     def add(self, number: int, task: Task, request: RequestId, reply: Reply) -> None:
         """Does next to nothing, since it runs on the loop that all requests share."""
         self._arrived.append((number, task, request, reply))
+        self._arrived_bytes += len(reply.text or b"")
+        if self._arrived_bytes >= _FLUSH_BYTES:
+            self._arrived_bytes = 0
+            self._is_due.set()
 
     def raise_if_failed(self) -> None:
         if self._failure:
@@ -63,6 +70,7 @@ class CheckpointWriter:
             self.users -= 1
             if not self.users:
                 self._stopped.set()
+                self._is_due.set()
         # A second try, so that one transient error does not lose answers that are paid for.
         if self._flush() and (failure := self._flush()):
             raise failure
@@ -101,8 +109,12 @@ class CheckpointWriter:
                         f"Could not merge files in the checkpoint {self._checkpoint.root} ({error})"
                     )
 
-    def _keep_flushing(self, engine: Engine, stopped: threading.Event) -> None:
-        while not stopped.wait(FLUSH_SECS):
+    def _keep_flushing(self, engine: Engine, stopped: threading.Event, is_due: threading.Event) -> None:
+        while True:
+            is_due.wait(FLUSH_SECS)
+            is_due.clear()
+            if stopped.is_set():
+                return
             if failure := self._flush():
                 progress.warn(f"No requests are sent for now: {failure}")
                 with engine.paused():

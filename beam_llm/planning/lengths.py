@@ -36,7 +36,7 @@ def measure_lengths(meter: Meter, requests: Sequence[Pending], sample: Sequence[
         length = len(encoded.tokens)
         lengths.append((length, weight))
         fitting = max(fitting, length + request.max_tokens)
-        if limit and length >= limit:
+        if meter.capacity.refuses(length):
             too_long += weight * request.rows
         elif limit and length + request.max_tokens > limit:
             cramped += weight * request.rows

@@ -1,23 +1,18 @@
 """How the engine of an embedding model, a reranker or a classifier differs from one that generates."""
 
-import json
 from dataclasses import replace
 
 from beam_llm.core.options import EngineOptions
+from beam_llm.engine.abilities import pooling_length
 from beam_llm.engine.command import user_flags
-from beam_llm.models import ResolvedModel, read_model_file
+from beam_llm.models import ResolvedModel
 from beam_llm.planning.capacity import Capacity
 
 
 def pooling_capacity(capacity: Capacity, options: EngineOptions, model: ResolvedModel) -> Capacity:
     length = capacity.max_model_len
     if not (options.endpoint or options.max_model_len or "max-model-len" in user_flags(options)):
-        # vLLM follows these files, which often allow less than the model's config.
-        trained = _setting(model, options, "sentence_bert_config.json", "max_seq_length")
-        if model.config.get("position_embedding_type") == "absolute":
-            tokenizers = _setting(model, options, "tokenizer_config.json", "model_max_length")
-            length = min(filter(None, (length, tokenizers)), default=None)
-        length = trained or length
+        length = pooling_length(model, options, length)
     capacity = capacity._replace(max_model_len=length, answer_room=0)
     if _caches_prefixes(model):
         return capacity
@@ -30,10 +25,3 @@ def _caches_prefixes(model: ResolvedModel) -> bool:
     pooling = model.pooling or {"pooling_mode": "lasttoken"}
     pools_last = pooling.get("pooling_mode_lasttoken") or pooling.get("pooling_mode") == "lasttoken"
     return bool(pools_last and "num_key_value_heads" in model.config and model.config.get("is_causal", True))
-
-
-def _setting(model: ResolvedModel, options: EngineOptions, file: str, name: str) -> int | None:
-    try:
-        return int(json.loads(read_model_file(model, file, options) or "{}")[name])
-    except (KeyError, TypeError, ValueError):
-        return None

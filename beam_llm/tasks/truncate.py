@@ -1,7 +1,6 @@
 """`truncate_column`: cuts the end off one column, so that a row's prompt and its answer fit the context."""
 
 import functools
-import json
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,11 +8,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from beam_llm.core.errors import ConfigurationError, RowError
 from beam_llm.core.request import Api, Prompt, encode
+from beam_llm.engine.abilities import pooling_length
 from beam_llm.engine.client import Engine
 from beam_llm.engine.command import user_flags
 from beam_llm.engine.spec import EngineSpec
 from beam_llm.engine.wire import Call, Route
-from beam_llm.models import ResolvedModel, read_model_file
+from beam_llm.models import ResolvedModel
 
 if TYPE_CHECKING:
     from beam_llm.engine.encoder import Encoder
@@ -149,11 +149,9 @@ def _managed_length(engine: EngineSpec, model: ResolvedModel) -> int | None:
     given = str(engine.options.max_model_len or user_flags(engine.options).get("max-model-len"))
     if given.isdecimal():
         return int(given)
-    # As in vLLM, a Sentence Transformers model's own limit comes first.
-    sentence_config = json.loads(read_model_file(model, "sentence_bert_config.json", engine.options) or "{}")
     config = {**model.config, **(model.config.get("text_config") or {})}
-    lengths = [config[key] for key in _CONTEXT_KEYS if config.get(key)]
-    return sentence_config.get("max_seq_length") or min(lengths, default=None)
+    positions = min((config[key] for key in _CONTEXT_KEYS if config.get(key)), default=None)
+    return pooling_length(model, engine.options, positions) if engine.is_pooling else positions
 
 
 @functools.lru_cache(maxsize=8)
