@@ -213,7 +213,8 @@ def _stage(parsed: argparse.Namespace) -> None:
             parsed.destination,
             lambda done, total: status.update(f"{done / 1e9:.2f} of {total / 1e9:.2f} GB"),
         )
-    print(f"Staged {model.size_bytes / 1e9:.2f} GB. Use it with --model {parsed.destination}")
+    use = "in --adapters as" if model.is_adapter else "with --model"
+    print(f"Staged {model.size_bytes / 1e9:.2f} GB. Use it {use} {parsed.destination}")
 
 
 def _doctor(parsed: argparse.Namespace) -> int:
