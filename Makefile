@@ -3,22 +3,27 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 MODEL_FILES := --include '*.json' --include '*.txt' --include model.safetensors
 
-.PHONY: demo test test-slow test-real test-rest test-wheel chaos fuzz cloud-check lint generated lock bench peers install model engine
+.PHONY: demo test test-slow test-real test-jobs test-rest test-wheel chaos fuzz cloud-check lint generated lock bench peers install model engine
 
 demo: engine
 	$(BIN)/beam-llm run --input examples/data/questions.jsonl --output out/answers.jsonl --model $(MODEL) \
 	  --prompt_template_file examples/questions.jinja --max_new_tokens 40
 	@$(BIN)/python examples/show_answers.py out/answers.jsonl
 
-# The two halves run side by side.
+# The three parts run side by side.
 test: install
-	$(MAKE) --jobs=2 --output-sync --no-print-directory test-real test-rest
+	$(MAKE) --jobs=3 --output-sync --no-print-directory test-real test-jobs test-rest
 
 test-real: model
-	$(BIN)/pytest -q tests/real tests/release
+	$(BIN)/pytest -q tests/real
 
-test-rest: lint test-wheel
-	$(BIN)/pytest -q --ignore tests/real --ignore tests/release --ignore tests/slow
+JOB_TESTS := tests/job tests/chaos tests/merge tests/release tests/regressions
+test-jobs: install
+	$(BIN)/pytest -q $(JOB_TESTS)
+
+test-rest: install
+	$(MAKE) --jobs=1 --no-print-directory lint test-wheel
+	$(BIN)/pytest -q $(addprefix --ignore=,tests/real tests/slow $(JOB_TESTS))
 
 # Needs micromamba, for llama.cpp and SeaweedFS.
 test-slow: model

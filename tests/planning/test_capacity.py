@@ -32,7 +32,7 @@ def plan_on(server, name=MODEL):
 
 
 def test_a_cpu_has_the_blocks_and_the_space_that_the_engine_gives_it(model):
-    cache, max_model_len = capacity(model, dtype="float32", env_vars={"VLLM_CPU_KVCACHE_SPACE": "2"})
+    cache, max_model_len, *_ = capacity(model, dtype="float32", env_vars={"VLLM_CPU_KVCACHE_SPACE": "2"})
     assert (cache.block_size, cache.blocks) == (32, 2 * 2**30 // (TOKEN_NUMBERS * 4) // 32)
     assert cache.basis == "assuming 2.0 GiB on this machine's CPU, at 8 KiB a token"
     assert max_model_len == 4096
@@ -57,7 +57,7 @@ def test_a_multimodal_models_text_config_counts(model, tmp_path):
 
 def test_server_flags_win(model):
     flags = {"block_size": 64, "--num-gpu-blocks-override": "10"}
-    cache, max_model_len = capacity(model, vllm_server_kwargs=flags)
+    cache, max_model_len, *_ = capacity(model, vllm_server_kwargs=flags)
     assert (cache.block_size, cache.blocks, max_model_len) == (64, 10, 640)
     assert capacity(model, vllm_server_kwargs={"max-model-len": "2K"}).max_model_len == 2048
 
