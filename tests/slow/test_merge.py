@@ -14,10 +14,12 @@ from beam_llm.connectors.bigquery import BigQuerySink
 from beam_llm.connectors.files import FileSink
 from beam_llm.job.run import launch
 from tests.chaos import test_merge_crashes
+from tests.chaos.test_tasks import CASES, TEXTS, rows_sent
 from tests.connectors.delta.support import commit_actions, log_actions
 from tests.job.test_tasks import AnsweringAndCounting
 from tests.merge import test_merge, test_retry
 from tests.merge.support import PROMPTS, Output, numbered
+from tests.support.jobs import read_jsonl, run_job, write_jsonl
 from tests.support.stand_in import MODEL, answer_to, prompt_text, vector_of
 
 
@@ -218,3 +220,17 @@ def test_embeddings_are_merged_and_no_error_replaces_one(output):
     assert [(report["requests"], report["kept_answers"]) for report in reports] == [(3, 1), (1, 1)]
     vectors = {key: np.array(row["model_output"], "<f4").tobytes() for key, row in output.by_id().items()}
     assert vectors == {key: vector_of(f"row {key}") for key in range(3)}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_second_night_of_any_task_sends_only_the_new_row(name, server, tmp_path):
+    case, output = CASES[name], tmp_path / "out.jsonl"
+    for night in (TEXTS[:3], TEXTS[:4]):
+        server.requests.clear()
+        source = write_jsonl(tmp_path / "in.jsonl", [{"id": text, **case.row(text)} for text in night])
+        run_job(source, output, endpoint=server.url, pk_column="id", table_operation="merge", **case.options)
+
+    assert rows_sent(server) == {TEXTS[3]}
+    assert {row["id"]: case.read(row) for row in read_jsonl(output)} == {
+        text: case.answer(text) for text in night
+    }
