@@ -12,7 +12,7 @@ from stand_in import MODEL, StandIn
 
 import beam_llm
 
-NOT_IMPORTABLE = ("beam_llm.__main__", "beam_llm.models.registry")
+NOT_IMPORTABLE = ("beam_llm.__main__", "beam_llm.models.registry", "beam_llm.core.stores.s3")
 
 
 class Ticket(pydantic.BaseModel):
@@ -35,10 +35,15 @@ def main():
         server.intercept = lambda body, request: {"content": '{"team":"billing","minutes":5}'}
         options = {"endpoint": server.url, "output_schema": Ticket, "output_formatter": describe}
         beam_llm.run_inference([{"prompt": "refund"}], MODEL, "out.jsonl", report="report.html", **options)
+        try:
+            beam_llm.run_inference("s3://bucket/in.jsonl", MODEL, "other.jsonl", **options)
+        except beam_llm.ConfigurationError as error:
+            refusal = str(error)
 
     row = json.loads(Path("out.jsonl").read_text())
     assert row["model_output"] == {"team": "billing (refund)", "minutes": 5}, row
     assert "billing (refund)" in Path("report.html").read_text()
+    assert "extra `s3`" in refusal, refusal
     print("The wheel runs a job with no extras.")
 
 
